@@ -1,0 +1,1 @@
+"""Lark text to rules and byte-level terminals. Knows no tokens."""

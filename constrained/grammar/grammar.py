@@ -1,0 +1,141 @@
+"""The public grammar."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache, cached_property, reduce
+from hashlib import sha256
+from os import PathLike
+from typing import Any, Self
+
+import lark
+
+from constrained.errors import GrammarError, InputError, TextRejected, point_at
+from constrained.files import read_text
+from constrained.grammar.loader import Definitions
+from constrained.grammar.parser import END_OF_TEXT
+from constrained.grammar.reader import Reader, Readings, expectation, is_complete
+from constrained.grammar.regex import Memory
+from constrained.grammar.rules import Alt, Dot, Rules
+from constrained.grammar.scanner import BUILDING, Between, Boundary, trim_states
+from constrained.grammar.terminal import Terminal
+
+
+class Grammar:
+    """A context-free grammar in Lark's notation.
+
+    Its sentences are the texts that `Lark(text, lexer="dynamic_complete")` parses. `path` is
+    where the text came from; relative imports start there.
+    """
+
+    def __init__(self, text: str, *, start: str = "start", path: str | None = None) -> None:
+        if not isinstance(text, str):
+            kind = type(text).__name__
+            raise InputError(f"a grammar is Lark text, not {kind}; Grammar.from_file reads a path")
+        self.text, self.start, self.path = text.removeprefix("\ufeff"), start, path
+        try:
+            definitions = Definitions(self.text, start, path)
+            self.bodies = definitions.bodies
+            self.rules = Rules(self.bodies, start, inline=False)
+        except RecursionError:
+            raise GrammarError("the grammar nests its groups or imports too deeply") from None
+        self.terminals = definitions.terminals | definitions.ignored
+        self.ignored = tuple(definitions.ignored)
+
+    @cached_property
+    def first_boundary(self) -> Boundary:
+        memories = (terminal.memory for terminal in self.terminals.values())
+        return Boundary.remembering(reduce(Memory.merged, memories, Memory()))
+
+    @classmethod
+    def from_file(cls, path: str | PathLike[str], *, start: str = "start") -> Grammar:
+        text = read_text(path)
+        try:
+            return Grammar(text, start=start, path=str(path))
+        except GrammarError as error:
+            raise GrammarError(f"{path}: {error}") from None
+
+    def check(self, text: str) -> None:
+        """Raise TextRejected, pointing at the fault, unless the text is a sentence."""
+        self._read_sentence(text, ())
+
+    def accepts(self, text: str) -> bool:
+        try:
+            self.check(text)
+        except TextRejected:
+            return False
+        return True
+
+    def parse(self, text: str) -> lark.Tree[lark.Token]:
+        """Lark's tree for a sentence. This is Lark's own parser, far slower than `check`."""
+        self.check(text)
+        return self._lark.parse(text)
+
+    @cached_property
+    def _lark(self) -> lark.Lark:
+        return lark.Lark(
+            self.text, start=self.start, lexer="dynamic_complete", source_path=self.path
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the rules and terminals, which comments and layout do not change."""
+        content = self.start, sorted(self.bodies.items()), sorted(self.terminals.items())
+        return sha256(ascii(content).encode()).hexdigest()
+
+    def without_rules(self, names: Iterable[str]) -> Self:
+        """A copy in which some rules match nothing, and the others are inlined if they can be."""
+        other = copy.copy(self)
+        other.bodies = self.bodies | dict.fromkeys(names, Alt(()))
+        other.rules = Rules(other.bodies, self.start, inline=True)
+        return other
+
+    def with_words(self, words: Mapping[str, Sequence[str]]) -> Self:
+        """A copy in which some terminals match exactly the given strings, read as plain text."""
+        other = copy.copy(self)
+        other.terminals = self.terminals | {n: Terminal(words=tuple(w)) for n, w in words.items()}
+        return other
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Compiled rules and boundaries are interned per process, so they are made anew.
+        kept = {k: v for k, v in vars(self).items() if k not in ("_lark", "first_boundary")}
+        return kept | {"rules": self.rules.is_inlined}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.rules = Rules(self.bodies, self.start, inline=state["rules"])
+
+    def spell(self, name: str) -> str:
+        """A terminal as an error message shows it."""
+        words = self.terminals[name].words
+        return " or ".join(map(repr, words)) if 0 < len(words) <= 5 else name
+
+    def reader(self, parts: Collection[str]) -> Reader:
+        """A reader of plain text, with no special tokens."""
+        begin = cache(lambda name, boundary: self.terminals[name].begin(boundary))
+        return Reader(begin, self.ignored, parts)
+
+    def first_readings(self, reader: Reader, dots: Iterable[Dot] = ()) -> Readings:
+        """The readings before any text, or those that resume at some dots of the start rule."""
+        column = reader.parser.column((dot, END_OF_TEXT) for dot in dots or [self.rules.start])
+        return {(Between.of((self.first_boundary,)), column, ""): None}
+
+    def _read_sentence(self, text: str, parts: Collection[str]) -> Readings:
+        data = text.encode(errors="surrogatepass")
+        with BUILDING:
+            trim_states()
+            reader = self.reader(parts)
+            readings, offset = reader.read(self.first_readings(reader), data)
+            complete = {r: mark for r, mark in readings.items() if is_complete(r)}
+            if complete and offset == len(data):
+                return complete
+            expected = expectation(readings, self.spell)
+        at = len(data[:offset].decode(errors="ignore"))
+        found = repr(text[at]) if at < len(text) else "the end of the text"
+        raise TextRejected(point_at(text, at, f"expected {expected}, found {found}"))
