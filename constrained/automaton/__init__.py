@@ -1,0 +1,1 @@
+"""Grammar times vocabulary: states and masks. Knows no model and no box."""

@@ -1,0 +1,254 @@
+"""The part of an automaton that has been explored: nodes, their moves and their tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cache, cached_property
+from itertools import product
+from typing import NamedTuple
+
+from constrained.automaton.guard import GuardedGrammar, Limits, Parts, Value, number
+from constrained.automaton.lexicon import Opening
+from constrained.automaton.mask import Mask
+from constrained.automaton.narrowing import Choices, Event, Events
+from constrained.automaton.reach import Reach, Trail
+from constrained.automaton.vocabulary import Vocabulary
+from constrained.grammar.grammar import Grammar
+from constrained.grammar.reader import Mark, Reader, Reading, Readings, is_complete, spans
+from constrained.grammar.scanner import FREE, Between, Boundary, Scanner
+from constrained.grammar.terminal import compile_regex
+
+MAX_ENTRIES = 400_000  # of about 200 bytes: moves, items and masks
+UNLIMITED = 1 << 29  # a budget; small enough for Python's quickest integers
+UNEXPLORED = 2 * UNLIMITED
+
+
+class Node:
+    """All readings of a text. What the guard and the budget know is not part of it."""
+
+    __slots__ = ("choices", "is_complete", "mask", "masks", "moves", "need", "readings", "tight")
+
+    def __init__(self, readings: Iterable[Reading]) -> None:
+        self.readings = tuple(readings)
+        self.is_complete = any(map(is_complete, self.readings))
+        self.forget()
+
+    def forget(self) -> None:
+        self.need = UNEXPLORED  # with at least this many tokens left, the budget forbids nothing
+        self.moves: dict[int, Move] = {}
+        self.mask: Mask | None = None  # what the grammar alone allows
+        self.masks: dict[Limits, Mask] = {}
+        self.choices: Choices | None = None
+        self.tight: dict[int, Choices] = {}
+
+
+class Path(NamedTuple):
+    events: Events
+    node: Node
+
+
+class Move(NamedTuple):
+    """`node` is set if the token has one reading, which is a whole `part` or touches none."""
+
+    node: Node | None
+    part: str
+    value: Value
+    paths: tuple[Path, ...]
+
+
+class Graph:
+    """A bounded cache: once `is_full`, the automaton starts another."""
+
+    def __init__(self, grammar: Grammar, vocabulary: Vocabulary) -> None:
+        self._grammar, self._vocabulary = grammar, vocabulary
+        self.lexicon = lexicon = vocabulary.lexicon()
+        self._parts = grammar.parts if isinstance(grammar, GuardedGrammar) else Parts()
+        self._opening = cache(lambda name, at: lexicon.opening(grammar.terminals[name], at))
+        self._reader = Reader(
+            lambda name, at: self._opening(name, at).scanner, grammar.ignored, self._parts.names
+        )
+        self._rough = self._reach(is_tight=False)
+        self.numbers = {n: vocabulary.numbers(grammar.terminals[n]) for n in self._parts.numbers}
+        self._nodes: dict[frozenset[Reading], Node] = {}
+        self._touched: set[Node] = set()
+        self._entries = 0
+
+    def _reach(self, *, is_tight: bool) -> Reach:
+        return Reach(
+            self.lexicon,
+            self._reader.parser,
+            self._opening,
+            self._grammar.ignored,
+            self._parts,
+            is_tight=is_tight,
+        )
+
+    @cached_property
+    def _tight(self) -> Reach:
+        return self._reach(is_tight=True)
+
+    @property
+    def is_full(self) -> bool:
+        entries = self._entries + 3 * self._reader.parser.size + 8 * self._rough.size
+        return entries > MAX_ENTRIES or self.lexicon.is_full
+
+    def retire(self) -> None:
+        """Cut the links between nodes, so that a live state keeps only its own."""
+        for node in self._touched:
+            node.forget()
+
+    def root(self) -> Node:
+        readings = list(self._grammar.first_readings(self._reader))
+        if self._vocabulary.strips_space:
+            # The first token's leading space is not text. It is read as a terminal of its own,
+            # and the grammar may not claim it.
+            boundary, column = self._grammar.first_boundary, readings[0][1]
+            no_space = boundary.without(compile_regex(" "))
+            readings = [(Between.of((no_space,)), column, ""), (_Space(boundary), column, "")]
+        return self._node(readings)
+
+    def unspellable(self) -> list[str]:
+        names = sorted(self._grammar.rules.terminals)
+        return [name for name in names if not self._rough.terminal_cost(name, FREE)]
+
+    def _node(self, readings: Iterable[Reading]) -> Node:
+        key = frozenset(readings)
+        node = self._nodes.get(key)
+        if node is None:
+            self._entries += 5 + len(key)
+            node = self._nodes[key] = Node(key)
+        return node
+
+    def move(self, node: Node, token: int) -> Move:
+        move = node.moves.get(token)
+        if move is None:
+            self._entries += 1
+            self._touched.add(node)
+            move = node.moves[token] = self._simplified(node, self._paths(node, token))
+        return move
+
+    def _simplified(self, node: Node, paths: tuple[Path, ...]) -> Move:
+        if len(paths) == 1 and paths[0].node is not FINISHED:
+            events, target = paths[0]
+            if not events:
+                return Move(target, "", 0, paths)
+            (part, text, is_done), *others = events
+            if is_done and not others and all(name != part for _, _, name in node.readings):
+                return Move(target, part, number(text) if part in self.numbers else text, paths)
+        return Move(None, "", 0, paths)
+
+    def shortest_steps(self, node: Node) -> Iterator[tuple[bytes, Path]]:
+        """Every way on by the end, one byte or one special token, each with its text."""
+        yield from ((b"", path) for path in self.move(node, self._vocabulary.eos[0]).paths)
+        scanners, specials = [], set[int]()
+        for scanner, column, _ in node.readings:
+            scanners.append(scanner)
+            for boundary, name in product(scanner.ends, self._reader.candidates(column)):
+                scanners.append(self._opening(name, boundary).scanner)
+                specials.update(self._opening(name, boundary).specials)
+        for data in {bytes([byte]) for scanner in scanners for byte in scanner.moves}:
+            yield from ((data, path) for path in self._read(self._marked(node), data))
+        for token in specials:
+            yield from ((self._vocabulary.spelling(token), p) for p in self.move(node, token).paths)
+
+    def _marked(self, node: Node) -> Readings:
+        parts = self._parts.names
+        return {r: Mark(r[2], 0, None) if r[2] in parts else None for r in node.readings}
+
+    def _paths(self, node: Node, token: int) -> tuple[Path, ...]:
+        before = self._marked(node)
+        if data := self._vocabulary.tokens[token]:
+            return self._read(before, data)
+        if token in self._vocabulary.eos:
+            endings = {self._events(before[r], b"", True) for r in before if is_complete(r)}
+            return tuple(Path(events, FINISHED) for events in endings)
+        return self._grouped(self._read_special(before, token), self._vocabulary.spelling(token))
+
+    def _read(self, before: Readings, data: bytes) -> tuple[Path, ...]:
+        after, offset = self._reader.read(before, data)
+        return self._grouped(after, data) if offset == len(data) else ()
+
+    def _grouped(self, after: Readings, data: bytes) -> tuple[Path, ...]:
+        """The living readings, one node for each thing that they tell the guard."""
+        groups: dict[Events, list[Reading]] = {}
+        for reading, mark in after.items():
+            if self._rough.is_alive(reading):
+                scanner, column, _ = reading
+                is_done = not scanner.moves
+                groups.setdefault(self._events(mark, data, is_done) if mark else (), []).append(
+                    (Between.of(scanner.ends), column, "") if is_done else reading
+                )
+        return tuple(Path(events, self._node(group)) for events, group in groups.items())
+
+    def _read_special(self, before: Readings, token: int) -> Readings:
+        after: Readings = {}
+        for (scanner, column, _), mark in before.items():
+            for boundary in scanner.ends:
+                for name in self._reader.candidates(column):
+                    opening: Opening = self._opening(name, boundary)
+                    if ends := opening.specials.get(token):
+                        reading = Between.of(ends), self._reader.after(column, name), name
+                        after[reading] = Mark(name, 0, mark)
+        return after
+
+    def _events(self, mark: Mark | None, data: bytes, is_done: bool) -> Events:
+        found = spans(mark, len(data))
+        events: list[Event] = [
+            (name, data[start:end], is_done or i + 1 < len(found))
+            for i, (name, start, end) in enumerate(found)
+            if name in self._parts.names
+        ]
+        return tuple(events)
+
+    def _groups(self, node: Node, reach: Reach) -> list[tuple[Trail, int, frozenset[Mask]]]:
+        """Tokens by trail and by the budget they need, themselves and the end token included."""
+        found = reach.tokens_after(node.readings).groups.values()
+        groups = [(trail, exits[FREE] + 2, frozenset(masks)) for trail, exits, masks in found]
+        if node.is_complete:
+            eos = frozenset([self._eos])
+            endings = {reading[2] for reading in node.readings if is_complete(reading)}
+            groups += [((name,) if name in self._parts.names else (), 1, eos) for name in endings]
+        return groups
+
+    @cached_property
+    def _eos(self) -> Mask:
+        return self.lexicon.mask(self._vocabulary.eos)
+
+    def explore(self, node: Node) -> Mask:
+        groups = self._groups(node, self._rough)
+        self._touched.add(node)
+        node.mask = self.lexicon.union(frozenset().union(*(masks for _, _, masks in groups)))
+        if any(trail for trail, _, _ in groups):
+            node.choices = self._choices(node, groups)
+            node.masks = node.choices.by_limits
+        node.need = max((need for _, need, _ in groups), default=0)
+        return node.mask
+
+    def tight_choices(self, node: Node, left: int) -> Choices:
+        choices = node.tight.get(left)
+        if choices is None:
+            self._entries += 10
+            fitting = [group for group in self._groups(node, self._tight) if group[1] <= left]
+            choices = node.tight[left] = self._choices(node, fitting)
+        return choices
+
+    def least_budget(self, node: Node) -> int:
+        return min(need for _, need, _ in self._groups(node, self._tight))
+
+    def _choices(self, node: Node, groups: list[tuple[Trail, int, frozenset[Mask]]]) -> Choices:
+        return Choices(
+            ((trail, self.lexicon.union(masks)) for trail, _, masks in groups),
+            lambda token: (path.events for path in self.move(node, token).paths),
+            self.numbers,
+            self.lexicon,
+        )
+
+
+class _Space(Scanner):
+    """One space that leaves the boundary before it untouched."""
+
+    def __init__(self, boundary: Boundary) -> None:
+        self.moves = {ord(" "): Between.of((boundary,))}
+
+
+FINISHED = Node(())

@@ -1,0 +1,164 @@
+"""The vocabulary as a byte trie in flat arrays, and the walk of a scanner through it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from constrained.automaton.arrays import Array, Ints, grouped, ranges
+from constrained.grammar.scanner import Scanner
+
+FEW = 150  # nodes that Python visits in the time that numpy needs to set out
+
+Visits = Iterator[tuple[Scanner, Sequence[int] | Ints]]
+
+
+class TokenTrie:
+    """Nodes are numbered level by level from the root, 0, so a node's children are a range."""
+
+    def __init__(self, tokens: Sequence[bytes | None]) -> None:
+        ids = sorted((i for i, token in enumerate(tokens) if token), key=lambda i: tokens[i] or b"")
+        texts = [tokens[i] or b"" for i in ids]
+        self.order: Ints = np.array(ids, np.intp)  # token ids, sorted by their bytes
+        lengths = np.fromiter(map(len, texts), np.intp, len(texts))
+        data = np.frombuffer(b"".join(texts), np.uint8)
+        offsets = lengths.cumsum() - lengths
+
+        root = np.zeros(1, np.intp)
+        levels = [(root - 1, root, root, root + len(ids), root)]
+        ranks, parents, size = np.arange(len(ids)), np.zeros(len(ids), np.intp), 1
+        for depth in range(lengths.max(initial=0)):
+            labels = data[offsets[ranks] + depth]
+            is_new = np.diff(parents * 256 + labels, prepend=-1) != 0
+            firsts, ends_here = is_new.nonzero()[0], lengths[ranks] == depth + 1
+            past = ranks[np.append(firsts[1:], len(ranks)) - 1] + 1
+            own = np.add.reduceat(ends_here.astype(np.intp), firsts)
+            levels.append((parents[firsts], labels[firsts], ranks[firsts], past, own))
+            ranks, parents = ranks[~ends_here], (size - 1 + is_new.cumsum())[~ends_here]
+            size += len(firsts)
+
+        parent, label, low, high, own = map(np.concatenate, zip(*levels, strict=True))
+        self.label: Array = label.astype(np.uint8)  # the byte that leads to a node
+        self.low, self.high = low, high  # the ranks of the tokens at or below a node
+        self.own: Ints = own  # how many of them end there; two tokens can have the same bytes
+        self.fanout: Ints = np.bincount(parent[1:], minlength=size)
+        self.first: Ints = np.append(1, 1 + self.fanout.cumsum())
+        self._label, self._first = self.label.tobytes(), self.first.data
+
+    def children(self, nodes: Ints) -> Ints:
+        return ranges(self.first[nodes], self.fanout[nodes])
+
+    def ranks(self, nodes: Ints) -> Ints:
+        """The ranks in `order` of the tokens that end at some nodes."""
+        return ranges(self.low[nodes], self.own[nodes])
+
+    def child(self, node: int, byte: int) -> int:
+        """-1 if there is none."""
+        return self._label.find(byte, self._first[node], self._first[node + 1])
+
+    def walk(self, starts: list[tuple[Ints, Scanner]]) -> Visits:
+        """From nodes paired with states, all nodes that the states can read on to, by state.
+
+        A keyword meets a handful of nodes and a string meets them all, so the walk starts in
+        Python and moves to numpy if it turns out to be wide.
+        """
+        if sum(len(nodes) for nodes, _ in starts) > FEW:
+            yield from self._walk_levels(starts)
+            return
+        label, first = self._label, self._first
+        queue = [(node, state) for nodes, state in starts for node in nodes.tolist()]
+        reached: dict[Scanner, list[int]] = {}
+        for done, (node, state) in enumerate(queue):
+            if len(queue) - done > FEW:
+                waiting: dict[Scanner, list[int]] = {}
+                for other, its_state in queue[done:]:
+                    waiting.setdefault(its_state, []).append(other)
+                yield from self._walk_levels([(np.array(n), s) for s, n in waiting.items()])
+                break
+            reached.setdefault(state, []).append(node)
+            low, high = first[node], first[node + 1]
+            if low == high:
+                continue
+            moves = state.moves
+            if len(moves) < high - low:
+                for byte, target in moves.items():
+                    if (child := label.find(byte, low, high)) > 0:
+                        queue.append((child, target))
+            else:
+                queue += [(c, moves[label[c]]) for c in range(low, high) if label[c] in moves]
+        yield from reached.items()
+
+    def _walk_levels(self, starts: list[tuple[Ints, Scanner]]) -> Visits:
+        table = _Table()
+        nodes = np.concatenate([nodes for nodes, _ in starts])
+        states = np.repeat([table.number(s) for _, s in starts], [len(n) for n, _ in starts])
+        all_nodes, all_states = [], []
+        while len(nodes):
+            all_nodes.append(nodes)
+            all_states.append(states)
+            moves = table.covering(states)
+            fanout = self.fanout[nodes]
+            nodes = ranges(self.first[nodes], fanout)
+            states = moves.take((states * 256).repeat(fanout) + self.label[nodes])
+            if not states.all():
+                alive = states.nonzero()[0]
+                nodes, states = nodes[alive], states[alive]
+        small = np.min_scalar_type(len(table.states))  # lets numpy sort by radix
+        for number, group in grouped(
+            np.concatenate(all_states).astype(small), np.concatenate(all_nodes)
+        ):
+            yield table.states[number], group
+
+    def fewest_tokens(self, text: bytes) -> int | None:
+        """How many tokens it takes to spell a text."""
+        fewest = {0: 0}
+        for start in range(len(text)):
+            node = 0
+            for end in range(start, len(text)) if start in fewest else ():
+                if (node := self.child(node, text[end])) < 0:
+                    break
+                if self.own[node]:
+                    fewest[end + 1] = min(fewest.get(end + 1, end + 1), fewest[start] + 1)
+        return fewest.get(len(text))
+
+    def sample_targets(self, start: Scanner) -> set[Scanner]:
+        """States that one token leads to. Of a wide class, only one byte is tried."""
+        targets, stack = set(), [(0, start)]
+        while stack:
+            node, state = stack.pop()
+            for target, group in state.fan.items():
+                children = [c for byte in group if (c := self.child(node, byte)) > 0]
+                if len(state.moves) > 64:
+                    children = [c for c in children if self.own[c]][:1] or children[:1]
+                stack += ((child, target) for child in children)
+                if any(self.own[child] for child in children):
+                    targets.add(target)
+        return targets
+
+
+class _Table:
+    """Scanner moves as an array, with rows for just the states that a walk meets. 0 is dead."""
+
+    def __init__(self) -> None:
+        self.states = [Scanner()]
+        self._numbers: dict[Scanner, int] = {}
+        self._unfilled: set[int] = set()
+        self._rows = np.zeros((16, 256), np.intp)
+
+    def number(self, state: Scanner) -> int:
+        if state not in self._numbers:
+            self._numbers[state] = len(self.states)
+            self._unfilled.add(len(self.states))
+            self.states.append(state)
+        return self._numbers[state]
+
+    def covering(self, numbers: Ints) -> Ints:
+        if len(self.states) > len(self._rows):
+            self._rows = np.pad(self._rows, ((0, len(self.states)), (0, 0)))
+        if self._unfilled:
+            for number in self._unfilled.intersection(np.bincount(numbers).nonzero()[0].tolist()):
+                self._unfilled.remove(number)
+                for target, group in self.states[number].fan.items():
+                    self._rows[number, np.frombuffer(group, np.uint8)] = self.number(target)
+        return self._rows

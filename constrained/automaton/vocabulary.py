@@ -1,0 +1,113 @@
+"""A model's tokens as bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from hashlib import sha256
+from typing import Any, SupportsIndex
+
+from constrained.automaton.lexicon import Lexicon
+from constrained.automaton.meters import Atoms
+from constrained.automaton.numbers import Numbers
+from constrained.automaton.token_trie import TokenTrie
+from constrained.automaton.tokenizers import read_tokenizer
+from constrained.errors import InputError
+from constrained.grammar.scanner import FREE
+from constrained.grammar.terminal import Terminal
+
+
+class Vocabulary:
+    """`tokens[i]` is token i's bytes, or None if it has no text.
+
+    `special` maps the spelling of each atomic token, such as `<box>`, to its id. With
+    `strips_space`, as under SentencePiece, one space at the very start of a text is not part of it.
+    Build one per model and keep it: it holds what every grammar has learned about the tokens.
+    """
+
+    def __init__(
+        self,
+        tokens: Sequence[bytes | None],
+        *,
+        eos: int | Iterable[int],
+        special: Mapping[str, int] | None = None,
+        strips_space: bool = False,
+    ) -> None:
+        texts = list(tokens)
+        if strays := set(map(type, texts)) - {bytes, type(None)}:
+            raise InputError(f"a token is bytes or None, not {strays.pop().__name__}")
+        self.eos = tuple(sorted({int(i) for i in (eos if isinstance(eos, Iterable) else [eos])}))
+        self.special = dict(special or {})
+        self.strips_space = strips_space
+        if not self.eos:
+            raise InputError("a vocabulary needs an end token: pass its id as `eos`")
+        for token in (*self.eos, *self.special.values()):
+            if not 0 <= token < len(texts):
+                raise InputError(f"token {token} lies outside the {len(texts):,} tokens given")
+            texts[token] = None
+        self.tokens = tuple(texts)
+        self._spellings = {token: text.encode() for text, token in self.special.items()}
+        self._trie, self._atoms = TokenTrie(texts), Atoms(texts)
+        self._lexicon: Lexicon | None = None
+        self._numbers: dict[Terminal, Numbers] = {}
+
+    @classmethod
+    def from_tokenizer(
+        cls, tokenizer: Any, *, size: int | None = None, eos: int | Iterable[int] | None = None
+    ) -> Vocabulary:
+        """From a transformers or tokenizers tokenizer, or a tiktoken encoding.
+
+        `size` is the width of the logits, if the model pads them past its tokenizer.
+        """
+        table = read_tokenizer(tokenizer)
+        size = len(table.tokens) if size is None else size
+        if any(table.tokens[size:]):
+            raise InputError(f"size={size} is too small for the {len(table.tokens):,} tokens")
+        return cls(
+            table.tokens[:size] + [None] * (size - len(table.tokens)),
+            eos=table.eos if eos is None else eos,
+            special={text: token for text, token in table.special.items() if token < size},
+            strips_space=table.strips_space,
+        )
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("tokens", "eos", "special", "strips_space")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Vocabulary.__init__(self, **state)
+
+    def spelling(self, token: int) -> bytes:
+        """What a token adds to a text. A special token is spelled out; an end token adds nothing."""
+        return self.tokens[token] or (b"" if token in self.eos else self._spellings.get(token, b""))
+
+    def pieces(self, tokens: Iterable[SupportsIndex]) -> list[bytes]:
+        """Each token's share of the text that they make together."""
+        pieces = [self.spelling(token.__index__()) for token in tokens]
+        if pieces and self.strips_space:
+            pieces[0] = pieces[0].removeprefix(b" ")
+        return pieces
+
+    def decode(self, tokens: Iterable[SupportsIndex]) -> str:
+        """The text that a grammar checks."""
+        return b"".join(self.pieces(tokens)).decode(errors="replace")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        content = self.tokens, self.eos, sorted(self.special.items()), self.strips_space
+        return sha256(ascii(content).encode()).hexdigest()
+
+    def lexicon(self) -> Lexicon:
+        if self._lexicon is None or self._lexicon.is_full:
+            special = {text: token for token, text in self._spellings.items()}
+            self._lexicon = Lexicon(len(self), self._trie, self._atoms, special, self.eos)
+            self._numbers = {}
+        return self._lexicon
+
+    def numbers(self, terminal: Terminal) -> Numbers:
+        if terminal not in self._numbers:
+            opening = self.lexicon().opening(terminal, FREE)
+            self._numbers[terminal] = Numbers(opening, self.spelling, len(self))
+        return self._numbers[terminal]
