@@ -1,0 +1,1 @@
+"""Box formats, their geometry, and detections."""

@@ -1,0 +1,204 @@
+"""From an answer to detections. Whatever gives none is listed as a problem."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from os import PathLike
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from constrained.automaton.answer import Answer
+from constrained.boxes.detections import Detections, Problem
+from constrained.boxes.elements import Cutter, Element, Fault
+from constrained.boxes.formats import Format, load_format
+from constrained.boxes.geometry import REPEAT_LIMIT, RUN_LIMIT
+from constrained.boxes.language import box_grammar, label_list
+from constrained.errors import InputError, whole_number
+
+Size = tuple[int, int]
+Verdict = tuple[str, str]  # a problem's kind and message
+
+
+class _Row(NamedTuple):
+    place: tuple[float, ...]
+    label: str | None
+    score: float
+    was_overruled: bool
+
+
+def parse_boxes(
+    text: str | Answer,
+    format: str | PathLike[str] | Format = "locate_anything",
+    *,
+    size: Size | None = None,
+    model_size: Size | None = None,
+    labels: Iterable[str] | None = None,
+    stop_runaways: bool = True,
+) -> Detections:
+    """Read an answer, constrained or not. `size` is the picture's width and height.
+
+    Given a Result or a LogitsProcessor's report in place of text, it also leaves out what the
+    constraint made up. `model_size` is the resized picture's, for formats that count its pixels.
+    With `labels`, any other label is a problem.
+    """
+    format = load_format(format)
+    answer = Answer([], [], None)
+    if isinstance(text, Answer):
+        answer, text = text, text.text
+    if not isinstance(text, str):
+        raise InputError(f"parse_boxes reads a string, not {type(text).__name__}")
+    asked = None if labels is None else {None, *label_list(labels)}
+    ruler = _Ruler(format, size, model_size)
+    data = _without_end(text, format).encode(errors="replace")
+    cutter = Cutter(format, box_grammar(format), data)
+    evidence = _Evidence(answer)
+    repeats = set(_repeats(cutter.elements)) if stop_runaways else set()
+
+    found = Detections(size=size, text=text, finish_reason=answer.finish_reason)
+    problems = [_describe(fault, data) for fault in cutter.faults]
+    rows: list[_Row] = []
+    for i, element in enumerate(cutter.elements):
+        label = format.read_label(data[slice(*element.label)]) if element.label else None
+        box = cutter.rules.box(element.values) if element.values else None
+        place = ruler.convert(box)[: len(element.values)] if box else None
+        verdict = evidence.against(element)
+        if not element.is_valid:
+            verdict = "geometry", "the box is inverted or has no area"
+        elif box and ruler.is_outside(box):
+            verdict = "geometry", "it lies outside the picture"
+        elif i in repeats:
+            verdict = "runaway", "a repeat in a runaway"
+        elif asked and label not in asked:
+            verdict = "label", "this label was not asked for"
+        if verdict:
+            stretch = data[element.start : element.end].decode()
+            problems.append(Problem(verdict[0], element.start, stretch, verdict[1], label, place))
+        elif place:
+            rows.append(
+                _Row(place, label, evidence.score(element), evidence.was_overruled(element))
+            )
+        else:
+            found.absent.append(label)
+    found.xyxy, found.labels, found.scores, found.overruled = _columns(rows, 4)
+    found.points, found.point_labels, found.point_scores, found.point_overruled = _columns(rows, 2)
+    found.problems = list(_in_characters(problems, data))
+    return found
+
+
+def _without_end(text: str, format: Format) -> str:
+    """Drop the end tokens and the padding that a tokenizer's `decode` leaves at the end."""
+    end = len(text)
+    while True:
+        while end and text[end - 1].isspace():
+            end -= 1
+        tag = next((tag for tag in format.ends if text.endswith(tag, 0, end)), None)
+        if not tag:
+            return text[:end]
+        end -= len(tag)
+
+
+def _describe(fault: Fault, data: bytes) -> Problem:
+    stretch = data[fault.start : fault.end].decode()
+    if fault.is_truncated:
+        return Problem("truncated", fault.start, stretch, f"it stops before {fault.expected}")
+    seen = data[fault.at : fault.at + 12].decode(errors="ignore")
+    return Problem("malformed", fault.start, stretch, f"expected {fault.expected}, found {seen!r}")
+
+
+def _in_characters(problems: list[Problem], data: bytes) -> Iterator[Problem]:
+    position = offset = 0
+    for problem in sorted(problems, key=lambda problem: problem.position):
+        position += len(data[offset : problem.position].decode())
+        offset = problem.position
+        yield problem._replace(position=position)
+
+
+def _columns(rows: list[_Row], width: int) -> tuple[Any, list[str | None], Any, Any]:
+    rows = [row for row in rows if len(row.place) == width]
+    return (
+        np.array([row.place for row in rows], float).reshape(-1, width),
+        [row.label for row in rows],
+        np.array([row.score for row in rows], float),
+        np.array([row.was_overruled for row in rows], bool),
+    )
+
+
+def _repeats(elements: list[Element]) -> Iterator[int]:
+    """The elements of a runaway, all but the first of each run or repeated group."""
+    for i, element in enumerate(elements):
+        if element.values and (run := element.tally.run) >= RUN_LIMIT:
+            yield from range(i - RUN_LIMIT + 2 if run == RUN_LIMIT else i, i + 1)
+    copies: dict[int, list[list[int]]] = {}
+    for _, members in groupby(range(len(elements)), lambda i: elements[i].label):
+        group = list(members)
+        copies.setdefault(elements[group[-1]].tally.group, []).append(group)
+    for groups in copies.values():
+        for group in groups[1:] if len(groups) >= REPEAT_LIMIT else ():
+            yield from group
+
+
+class _Ruler:
+    """From a format's units to a picture's pixels."""
+
+    def __init__(self, format: Format, size: Size | None, model_size: Size | None) -> None:
+        for name, pair in ("size", size), ("model_size", model_size):
+            if pair is not None:
+                if not hasattr(pair, "__len__") or len(pair) != 2:
+                    raise InputError(f"{name} must be (width, height), not {pair!r}")
+                for side in pair:
+                    whole_number(f"each side of {name}", side, 1)
+        if size and not format.scale and not model_size:
+            raise InputError(
+                f"{format.name} counts pixels of the picture as the model saw it: pass that "
+                "picture's width and height as model_size"
+            )
+        self._units = (format.scale,) * 2 if format.scale else model_size
+        self._size, self._offset = size, format.offset
+
+    def convert(self, box: tuple[int, ...]) -> tuple[float, ...]:
+        if not self._size or not self._units:
+            return tuple(map(float, box))
+        axes = zip(box, (*self._size, *self._size), (*self._units, *self._units), strict=True)
+        return tuple((value + self._offset) * side / units for value, side, units in axes)
+
+    def is_outside(self, box: tuple[int, ...]) -> bool:
+        return bool(self._units and (box[2] > self._units[0] or box[3] > self._units[1]))
+
+
+class _Evidence:
+    """What the model wanted and how sure it was, by place in the text."""
+
+    def __init__(self, answer: Answer) -> None:
+        self._offsets, self._logprobs = answer.offsets, answer.logprobs
+        self._overruled = sorted((self._offsets[i], why) for i, why in answer.overruled.items())
+
+    def _reasons(self, start: int, end: int) -> set[str]:
+        first, last = bisect_left(self._overruled, (start,)), bisect_left(self._overruled, (end,))
+        return {reason for _, reason in self._overruled[first:last]}
+
+    def against(self, element: Element) -> Verdict | None:
+        if "geometry" in self._reasons(element.start, element.end):
+            return "geometry", "the model's first choice was no valid box, so this one is made up"
+        if element.label and "budget" in self._reasons(element.label[0], element.label[1] + 1):
+            return "budget", "the budget cut the label short"
+        if "budget" in self._reasons(element.start, element.content or 0):
+            return "budget", "the model wanted a new label, for which the budget had no room"
+        return None
+
+    def was_overruled(self, element: Element) -> bool:
+        label_start, label_end = element.label or (0, -1)
+        return bool(
+            self._reasons(element.start, element.end) or self._reasons(label_start, label_end + 1)
+        )
+
+    def score(self, element: Element) -> float:
+        """The element's unmasked probability, as a geometric mean over its coordinates."""
+        if not self._logprobs:
+            return math.nan
+        first = bisect_right(self._offsets, element.start) - 1
+        last = bisect_left(self._offsets, element.end)
+        return math.exp(sum(self._logprobs[first:last]) / len(element.values))
