@@ -1,8 +1,14 @@
 """Every error that the package raises on purpose."""
 
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
 
 class ConstrainedError(Exception):
-    """Base of every error raised on purpose."""
+    """Base of every error raised on purpose. `results` holds any work that was done before it."""
+
+    results: Sequence[Any] = ()
 
 
 class GrammarError(ConstrainedError):
@@ -23,6 +29,24 @@ class InputError(ConstrainedError, ValueError):
 
 class BudgetError(InputError):
     """A token budget is too small for the grammar."""
+
+
+class ModelError(ConstrainedError):
+    """A model cannot be loaded or driven, or gave logits that are no distribution."""
+
+
+class SamplingError(ConstrainedError):
+    """A faithful sampler cannot give the samples that were asked for."""
+
+
+class TrieError(InputError):
+    """A trie's file is broken, or the trie belongs to another task."""
+
+
+def real_number(name: str, value: Any, least: float, most: float) -> None:
+    """Refuse a setting unless it is a number in a closed range."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
+        raise InputError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
 
 
 def whole_number(name: str, value: object, least: int) -> None:
