@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from constrained.automaton.branches import Branch
 from constrained.automaton.graph import Graph, Move, Node
-from constrained.automaton.guard import Guard
+from constrained.automaton.guard import Guard, GuardedGrammar, Parts
 from constrained.automaton.mask import Mask
 from constrained.automaton.narrowing import follow
 from constrained.automaton.vocabulary import Vocabulary
@@ -20,6 +21,7 @@ MAX_FORCED_BYTES = 4096
 class Explorer:
     def __init__(self, grammar: Grammar, vocabulary: Vocabulary) -> None:
         self.grammar, self.vocabulary, self.size = grammar, vocabulary, len(vocabulary)
+        self.parts = grammar.parts if isinstance(grammar, GuardedGrammar) else Parts()
         self._calls = 0
         with BUILDING:
             self._renew()
@@ -33,7 +35,7 @@ class Explorer:
                 )
 
     def _renew(self) -> None:
-        self._graph = Graph(self.grammar, self.vocabulary)
+        self._graph = Graph(self.grammar, self.vocabulary, self.parts)
         self._unions: dict[tuple[Mask, ...], Mask] = {}
         self.root, self.numbers = self._graph.root(), self._graph.numbers
 
@@ -72,6 +74,10 @@ class Explorer:
             with BUILDING:
                 union = self._unions[key] = self._graph.lexicon.union(frozenset(masks))
         return union
+
+    def branches(self, node: Node, allowed: Mask) -> list[Branch]:
+        with BUILDING:
+            return self._current().branches(node, allowed)
 
     def least_budget(self) -> int:
         with BUILDING:

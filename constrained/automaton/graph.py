@@ -7,7 +7,8 @@ from functools import cache, cached_property
 from itertools import product
 from typing import NamedTuple
 
-from constrained.automaton.guard import GuardedGrammar, Limits, Parts, Value, number
+from constrained.automaton.branches import Branch, number_branches, text_branches
+from constrained.automaton.guard import Limits, Parts, Value, number
 from constrained.automaton.lexicon import Opening
 from constrained.automaton.mask import Mask
 from constrained.automaton.narrowing import Choices, Event, Events
@@ -59,10 +60,10 @@ class Move(NamedTuple):
 class Graph:
     """A bounded cache: once `is_full`, the automaton starts another."""
 
-    def __init__(self, grammar: Grammar, vocabulary: Vocabulary) -> None:
+    def __init__(self, grammar: Grammar, vocabulary: Vocabulary, parts: Parts) -> None:
         self._grammar, self._vocabulary = grammar, vocabulary
         self.lexicon = lexicon = vocabulary.lexicon()
-        self._parts = grammar.parts if isinstance(grammar, GuardedGrammar) else Parts()
+        self._parts = parts
         self._opening = cache(lambda name, at: lexicon.opening(grammar.terminals[name], at))
         self._reader = Reader(
             lambda name, at: self._opening(name, at).scanner, grammar.ignored, self._parts.names
@@ -70,6 +71,7 @@ class Graph:
         self._rough = self._reach(is_tight=False)
         self.numbers = {n: vocabulary.numbers(grammar.terminals[n]) for n in self._parts.numbers}
         self._nodes: dict[frozenset[Reading], Node] = {}
+        self._branches: dict[tuple[Node, Mask], list[Branch]] = {}
         self._touched: set[Node] = set()
         self._entries = 0
 
@@ -231,6 +233,34 @@ class Graph:
             fitting = [group for group in self._groups(node, self._tight) if group[1] <= left]
             choices = node.tight[left] = self._choices(node, fitting)
         return choices
+
+    def branches(self, node: Node, allowed: Mask) -> list[Branch]:
+        if (node, allowed) not in self._branches:
+            whole = node.mask or self.explore(node)
+            found = (
+                self._all_branches(node, whole) if allowed is whole else self.branches(node, whole)
+            )
+            narrowed = (branch.within(allowed, self.lexicon) for branch in found)
+            kept = self._branches[node, allowed] = [b for b in narrowed if b.mask.count]
+            self._entries += sum(2 + len(branch.ids) // 12 for branch in kept)
+        return self._branches[node, allowed]
+
+    def _all_branches(self, node: Node, whole: Mask) -> list[Branch]:
+        parts, mask = self._parts, self.lexicon.mask
+        found = list(text_branches(node.readings, self._reader, parts, self.lexicon))
+        is_spelled = any(branch.parts & parts.numbers for branch in found)
+        numbers: dict[tuple[str, Node], dict[int, int]] = {}
+        for token in {*self._vocabulary.special.values(), *self._vocabulary.eos}:
+            if token in whole:
+                target, part, value, paths = self.move(node, token)
+                if target and part in parts.numbers and not is_spelled:
+                    numbers.setdefault((part, target), {})[token] = int(value)
+                else:
+                    touched = frozenset(name for path in paths for name, _, _ in path.events)
+                    found.append(Branch(own := mask([token]), own.ids, touched))
+        for (part, _), values in numbers.items():
+            found += number_branches(part, values, parts, mask)
+        return found
 
     def least_budget(self, node: Node) -> int:
         return min(need for _, need, _ in self._groups(node, self._tight))

@@ -38,17 +38,24 @@ class Limits:
         return limit is None or value in limit
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Parts:
     """The terminals that a guard sees.
 
     `numbers` have few enough strings to list, and reach the guard as integers. A budget never
     chooses a number's value, and never chooses between terminals that are `firm`.
+
+    The rest is for block decoding. A block ends after a special token in `block_ends`. Within
+    one, a number's value matters only through `above`: the key must exceed the value's part. A
+    block is of the last of the `kinds` that it touches.
     """
 
     names: frozenset[str] = frozenset()
     numbers: frozenset[str] = frozenset()
     firm: frozenset[str] = frozenset()
+    above: Mapping[str, str] = field(default_factory=dict)
+    kinds: tuple[tuple[str, frozenset[str]], ...] = ()
+    block_ends: tuple[str, ...] = ()
 
 
 class Guard(Protocol):

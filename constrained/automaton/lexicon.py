@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from constrained.automaton.arrays import NOTHING, Ints, distinct, grouped
 from constrained.automaton.costs import Exits, lower
 from constrained.automaton.mask import SPARSE, Mask, pack
 from constrained.automaton.meters import Atoms, LongestMeter, Meter, TokenMeter
-from constrained.automaton.token_trie import TokenTrie
+from constrained.automaton.token_trie import TokenTrie, Visits
 from constrained.grammar.scanner import FREE, Boundary, Except, Scanner
 from constrained.grammar.terminal import Terminal
 
@@ -171,13 +171,24 @@ class Lexicon:
             self._scans[tails, start, meter] = scan
         return scan
 
+    def tokens_by_state(self, scanner: Scanner) -> Iterator[tuple[Scanner, Ints]]:
+        """Each state that whole tokens lead to, with those tokens."""
+        reached: dict[Scanner, list[Sequence[int] | Ints]] = {}
+        for state, nodes in self._walk(self.whole, scanner):
+            reached.setdefault(state, []).append(nodes)
+        for state, members in reached.items():
+            if len(ranks := self._trie.ranks(np.concatenate(members))):
+                yield state, self._trie.order[ranks]
+
+    def _walk(self, tails: Tails, scanner: Scanner) -> Visits:
+        moves, by_byte = scanner.moves, tails.by_byte
+        return self._trie.walk([(by_byte[b], moves[b]) for b in moves.keys() & by_byte.keys()])
+
     def _scan(self, tails: Tails, scanner: Scanner, meter: Meter) -> Scan:
         scan = Scan([], [(boundary, tails) for boundary in scanner.ends])
-        moves, by_byte = scanner.moves, tails.by_byte
-        starts = [(by_byte[byte], moves[byte]) for byte in moves.keys() & by_byte.keys()]
         groups: dict[object, tuple[Exits, list[Sequence[int] | Ints]]] = {}
         ended: dict[Boundary, list[Sequence[int] | Ints]] = {}
-        for state, nodes in self._trie.walk(starts):
+        for state, nodes in self._walk(tails, scanner):
             if exits := meter.exits(state):
                 key = group_key(exits, is_tight=meter is not self.rough)
                 worst, members = groups.setdefault(key, (dict(exits), []))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from constrained.automaton.arrays import Array, Ints
+from constrained.errors import InputError
 
 if TYPE_CHECKING:
     import torch
@@ -183,9 +184,36 @@ def on_host(logits: Any) -> Array:
     return logits.detach().float().cpu().numpy() if array is None else array
 
 
-def apply_on_device(masks: Sequence[Mask], logits: Any) -> None:
+def _apply_on_device(masks: Sequence[Mask], logits: Any) -> None:
     """Two kernels for a whole batch, and no wait for the device."""
     import torch
 
     rows = [mask.forbidden_on(logits.device) for mask in masks]
     logits.masked_fill_(rows[0] if len(rows) == 1 else torch.stack(rows), _NEGATIVE_INFINITY)
+
+
+def as_words(out: Any, count: int) -> Array:
+    array = shared_array(out)
+    if array is None or array.dtype.kind not in "iu" or array.itemsize != 4 or array.size != count:
+        found = f"{out.dtype} of shape {tuple(out.shape)}"
+        raise InputError(f"the bitmask must be {count:,} int32 words on the CPU, not {found}")
+    return array.view(np.int32)
+
+
+def apply_masks(masks: Sequence[Mask], logits: Any, size: int) -> None:
+    if logits.ndim != 2 or len(logits) != len(masks):
+        shape = tuple(logits.shape)
+        raise InputError(f"expected one row of logits for each of {len(masks)} states, not {shape}")
+    if logits.shape[1] != size:
+        raise InputError(
+            f"the logits are {logits.shape[1]:,} wide but the vocabulary has {size:,} tokens; if "
+            f"the model pads its logits, use Vocabulary.from_tokenizer(..., size={logits.shape[1]})"
+        )
+    if "float" not in str(logits.dtype):
+        raise InputError(f"logits must be floating-point numbers, not {logits.dtype}")
+    rows = shared_array(logits)
+    if rows is not None:
+        for mask, row in zip(masks, rows, strict=True):
+            mask.apply(row)
+    elif masks:
+        _apply_on_device(masks, logits)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from collections.abc import Hashable, Iterable
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from constrained.automaton.arrays import Array, Ints
+from constrained.automaton.branches import Branch
 from constrained.automaton.explorer import Explorer
-from constrained.automaton.graph import FINISHED, UNEXPLORED, UNLIMITED, Node
-from constrained.automaton.guard import Guard
-from constrained.automaton.mask import Logits, Mask, apply_on_device, on_host, shared_array
+from constrained.automaton.graph import FINISHED, UNLIMITED, Node
+from constrained.automaton.guard import Guard, Parts
+from constrained.automaton.mask import Logits, Mask, apply_masks, as_words, on_host, shared_array
 from constrained.automaton.narrowing import follow
+from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError, TokenRejected
-from constrained.grammar.reader import expectation
 
 # The latest tokens, for error messages: (token, earlier). It is cut short now and then.
 History: TypeAlias = "tuple[int, History] | None"
@@ -44,6 +45,20 @@ class State:
         self._history = history
 
     @property
+    def vocabulary(self) -> Vocabulary:
+        return self._explorer.vocabulary
+
+    @property
+    def parts(self) -> Parts:
+        """The terminals that the grammar's guard sees."""
+        return self._explorer.parts
+
+    @property
+    def place(self) -> Hashable:
+        """Equal where the parser and the guard's present limits are."""
+        return self._node, self._guard.limits
+
+    @property
     def is_complete(self) -> bool:
         """Whether the text so far is a sentence."""
         eos = self._explorer.vocabulary.eos[0]
@@ -51,7 +66,7 @@ class State:
 
     @property
     def finish_reason(self) -> str | None:
-        """None until the end token. Then "stop", "budget", or a guard's reason such as "runaway"."""
+        """None until the end token. Then "stop", "budget", or a guard's reason, as "runaway"."""
         return None
 
     @property
@@ -105,7 +120,7 @@ class State:
         if words is None:
             words = mask.bits()
         if out.dtype is not _INT32 or out.size != words.size:
-            out = _as_words(out, words.size)
+            out = as_words(out, words.size)
         out[...] = words
 
     def why_not(self, token: int) -> str | None:
@@ -128,11 +143,22 @@ class State:
         whole = self._grammar_mask()
         return (whole is not mask and self.why_not(whole.best(row))) or "grammar"
 
-    def with_budget(self, max_tokens: int | None) -> State | None:
+    def with_budget(self, max_tokens: int) -> State | None:
         """This state with a new budget. None if no sentence is sure to fit it."""
-        left = UNLIMITED if max_tokens is None else min(max_tokens, UNLIMITED)
-        state = self._with_left(left)
-        return state if left > 0 and state.mask().count else None
+        state = self._with_left(min(max_tokens, UNLIMITED))
+        return state if max_tokens > 0 and state.mask().count else None
+
+    def without_budget(self) -> State:
+        return self._with_left(UNLIMITED)
+
+    def branches(self) -> list[Branch]:
+        """The allowed tokens, in groups that each have one future."""
+        return self._explorer.branches(self._node, self.mask())
+
+    def value_of(self, token: int) -> int | None:
+        """A token's value if it is a whole number of the guard's here."""
+        move = self._node.moves.get(token) or self._explorer.move(self._node, token)
+        return int(move.value) if move.part in self._explorer.parts.numbers else None
 
     def valid_prefix(self, tokens: Iterable[int]) -> list[State]:
         """The state after each draft token, up to the first that is not allowed."""
@@ -245,6 +271,13 @@ class _Ambiguous(State):
     def mask(self) -> Mask:
         return self._explorer.union([branch.mask() for branch in self._branches])
 
+    @property
+    def place(self) -> Hashable:
+        return self
+
+    def branches(self) -> list[Branch]:
+        raise InputError("block decoding needs a grammar whose guarded parts are unambiguous")
+
     def _grammar_mask(self) -> Mask:
         return self._explorer.union([branch._grammar_mask() for branch in self._branches])
 
@@ -297,30 +330,3 @@ def _chain(tokens: list[int]) -> History:
     for token in tokens:
         history = token, history
     return history
-
-
-def _as_words(out: Any, count: int) -> Array:
-    array = shared_array(out)
-    if array is None or array.dtype.kind not in "iu" or array.itemsize != 4 or array.size != count:
-        found = f"{out.dtype} of shape {tuple(out.shape)}"
-        raise InputError(f"the bitmask must be {count:,} int32 words on the CPU, not {found}")
-    return array.view(np.int32)
-
-
-def apply_masks(masks: Sequence[Mask], logits: Any, size: int) -> None:
-    if logits.ndim != 2 or len(logits) != len(masks):
-        shape = tuple(logits.shape)
-        raise InputError(f"expected one row of logits for each of {len(masks)} states, not {shape}")
-    if logits.shape[1] != size:
-        raise InputError(
-            f"the logits are {logits.shape[1]:,} wide but the vocabulary has {size:,} tokens; if "
-            f"the model pads its logits, use Vocabulary.from_tokenizer(..., size={logits.shape[1]})"
-        )
-    if "float" not in str(logits.dtype):
-        raise InputError(f"logits must be floating-point numbers, not {logits.dtype}")
-    rows = shared_array(logits)
-    if rows is not None:
-        for mask, row in zip(masks, rows, strict=True):
-            mask.apply(row)
-    elif masks:
-        apply_on_device(masks, logits)

@@ -110,6 +110,16 @@ class TokenTrie:
         ):
             yield table.states[number], group
 
+    def longest_token(self, text: bytes, start: int) -> tuple[int, int]:
+        """The longest token at an offset, and where it ends: at `start` if there is none."""
+        found, node = (-1, start), 0
+        for end in range(start, len(text)):
+            if (node := self.child(node, text[end])) < 0:
+                break
+            if self.own[node]:
+                found = int(self.order[self.low[node]]), end + 1
+        return found
+
     def fewest_tokens(self, text: bytes) -> int | None:
         """How many tokens it takes to spell a text."""
         fewest = {0: 0}

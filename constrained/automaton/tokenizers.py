@@ -46,7 +46,8 @@ def read_tokenizer(tokenizer: Any) -> TokenTable:
     flagged = set(getattr(tokenizer, "all_special_ids", ()))
     special = {backend.id_to_token(token): token for token in flagged if token is not None}
     for token, entry in added.items():
-        if entry.special or _TAG.fullmatch(entry.content) and not _BYTE_TOKEN.match(entry.content):
+        is_tag = _TAG.fullmatch(entry.content) and not _BYTE_TOKEN.match(entry.content)
+        if entry.special or is_tag:
             special[entry.content] = token
         else:
             tokens[token] = to_bytes(entry.content)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from hashlib import sha256
 from typing import Any, SupportsIndex
 
+import numpy as np
+
+from constrained.automaton.arrays import Ints
 from constrained.automaton.lexicon import Lexicon
+from constrained.automaton.mask import Mask
 from constrained.automaton.meters import Atoms
 from constrained.automaton.numbers import Numbers
 from constrained.automaton.token_trie import TokenTrie
 from constrained.automaton.tokenizers import read_tokenizer
 from constrained.errors import InputError
-from constrained.grammar.scanner import FREE
+from constrained.grammar.scanner import BUILDING, FREE
 from constrained.grammar.terminal import Terminal
 
 
@@ -80,7 +85,7 @@ class Vocabulary:
         Vocabulary.__init__(self, **state)
 
     def spelling(self, token: int) -> bytes:
-        """What a token adds to a text. A special token is spelled out; an end token adds nothing."""
+        """What a token adds to a text. A special one is spelled out; an end token adds nothing."""
         return self.tokens[token] or (b"" if token in self.eos else self._spellings.get(token, b""))
 
     def pieces(self, tokens: Iterable[SupportsIndex]) -> list[bytes]:
@@ -93,6 +98,35 @@ class Vocabulary:
     def decode(self, tokens: Iterable[SupportsIndex]) -> str:
         """The text that a grammar checks."""
         return b"".join(self.pieces(tokens)).decode(errors="replace")
+
+    def encode(self, text: str) -> list[int]:
+        """One spelling of a text, longest token first. It need not be the tokenizer's own."""
+        data, tokens, start = text.encode(), [], 0
+        while start < len(data):
+            token, end = self._trie.longest_token(data, start)
+            if tag := self._special_pattern.match(data, start):
+                token, end = self.special[tag[0].decode()], tag.end()
+            if end == start:
+                raise InputError(f"the vocabulary cannot spell {data[start : start + 20]!r}")
+            tokens.append(token)
+            start = end
+        return tokens
+
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[bytes]:
+        longest_first = sorted(map(str.encode, self.special), key=len, reverse=True)
+        return re.compile(b"|".join(map(re.escape, longest_first)) or b"(?!)")
+
+    @cached_property
+    def all_ids(self) -> Ints:
+        return np.arange(len(self))
+
+    @cached_property
+    def everything(self) -> Mask:
+        """All tokens but the padding of the logits."""
+        with BUILDING:
+            texts = [token for token, data in enumerate(self.tokens) if data]
+            return self.lexicon().mask([*texts, *self.eos, *self.special.values()])
 
     @cached_property
     def fingerprint(self) -> str:

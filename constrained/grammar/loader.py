@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from lark import Tree, load_grammar
 from lark.exceptions import LarkError, UnexpectedInput, VisitError
+from lark.grammar import Symbol
 from lark.lexer import Pattern, PatternStr
 
 from constrained.errors import GrammarError, point_at
@@ -15,12 +17,48 @@ from constrained.grammar.rules import Alt, Expression, Repeat, Seq
 from constrained.grammar.terminal import Terminal, compile_regex
 
 MAX_TEXT = 2_000_000  # characters of grammar
-MAX_PATTERN_PARTS = 200_000  # of all terminals, with the terminals inside them written out
+MAX_PATTERN_PARTS = 50_000  # of all terminals, with the terminals inside them written out
 MAX_TEMPLATE_NAME = 2_000  # a template that uses itself with ever longer arguments ends here
 MAX_RULES = 50_000
 
 _lark: Any = load_grammar
 _COUNTS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
+
+
+class _Builder(load_grammar.GrammarBuilder):
+    """Sizes the terminals as they come: Lark takes for ever on one that doubles at each step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sizes: Counter[str] = Counter()
+        self._users: dict[str, list[str]] = {}
+        self._total = 0
+
+    def _unpack_definition(self, tree: Any, mangle: Any) -> Any:
+        found = name, is_terminal, body, *_ = _lark.GrammarBuilder._unpack_definition(
+            self, tree, mangle
+        )
+        growing = [(name, 1)] if is_terminal else []
+        for inner in body.scan_values(lambda v: isinstance(v, Symbol)) if is_terminal else ():
+            self._users.setdefault(inner.name, []).append(name)
+            growing.append((name, self._sizes[inner.name]))
+        while growing:
+            grown, extra = growing.pop()
+            self._sizes[grown] += extra
+            self._total += extra
+            if self._total > MAX_PATTERN_PARTS:
+                raise GrammarError(
+                    f"the terminal {name} holds itself, or the terminals hold over "
+                    f"{MAX_PATTERN_PARTS:,} parts when written out"
+                )
+            growing += ((user, extra) for user in self._users.get(grown, ()) if extra)
+        return found
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, VisitError):
+        error = error.orig_exc
+    return str(error).partition("\n")[0] or "a range must be of two single characters"
 
 
 class Definitions:
@@ -39,13 +77,13 @@ class Definitions:
             raise self._translate(error) from None
 
     def _load(self, start: str, path: str | None) -> None:
-        loaded, imports = _lark.load_grammar(self._text, path or "<string>", [], False)
-        self.imports: list[str] = sorted(imports.values())  # a digest of each imported file
+        builder = _Builder()
+        builder.load_grammar(self._text, path or "<string>")
+        loaded = builder.build()
         self._rules = {str(name): (params, tree) for name, params, tree, _ in loaded.rule_defs}
         if start not in self._rules:
             raise GrammarError(f"the grammar has no rule {start!r} to start from")
-        self._check_size([tree for _, (tree, _) in loaded.term_defs if tree])
-        named = _lark.Grammar([], loaded.term_defs, []).compile([], "*")[0]
+        named = self._compile_terminals(loaded.term_defs)
         self._patterns = {str(terminal.name): terminal.pattern for terminal in named}
         self._names = {pattern: name for name, pattern in self._patterns.items()}
         for name in loaded.ignore:
@@ -57,17 +95,15 @@ class Definitions:
             params, tree = self._rules[rule]
             self.bodies[name] = self._convert(tree, dict(zip(params, arguments, strict=True)))
 
-    @staticmethod
-    def _check_size(trees: list[Tree[Any]]) -> None:
-        sizes: dict[int, int] = {}
-
-        def size(tree: object) -> int:
-            if isinstance(tree, Tree) and id(tree) not in sizes:
-                sizes[id(tree)] = 1 + sum(map(size, tree.children))
-            return sizes.get(id(tree), 0)
-
-        if sum(map(size, trees)) > MAX_PATTERN_PARTS:
-            raise GrammarError(f"the terminals hold over {MAX_PATTERN_PARTS:,} parts, written out")
+    def _compile_terminals(self, definitions: list[Any]) -> list[Any]:
+        try:
+            return list(_lark.Grammar([], definitions, []).compile([], "*")[0])
+        except (LarkError, re.error, AssertionError) as error:
+            if len(definitions) > 1:  # Lark does not say which one it was
+                for definition in definitions:
+                    self._compile_terminals([definition])
+            name = str(definitions[0][0])
+            raise self._error(name, f"the terminal {name} is not valid: {_cause(error)}") from None
 
     def _use(self, symbol: str, arguments: tuple[str, ...]) -> str:
         """Note that a symbol is used, and return its name."""
@@ -117,7 +153,10 @@ class Definitions:
         if value.data == "template_usage":
             template, *arguments = (self._symbol(child, bound) for child in value.children)
             return self._use(template, tuple(arguments))
-        pattern: Pattern = _lark.PrepareLiterals().transform(value).children[0]
+        try:
+            pattern: Pattern = _lark.PrepareLiterals().transform(value).children[0]
+        except LarkError as error:
+            raise self._error(str(value.children[0]), _cause(error)) from None
         name = self._names.setdefault(pattern, pattern.raw or f"/{pattern.value}/")
         self._patterns[name] = pattern
         return name
@@ -153,15 +192,15 @@ class Definitions:
         return GrammarError(message)
 
     def _translate(self, error: BaseException) -> GrammarError:
-        if isinstance(error, VisitError):
-            error = error.orig_exc
-        message = str(error).partition("\n")[0] or "a range must be of two single characters"
+        message = _cause(error)
         if isinstance(error, OSError):
             module = str(error.filename).removesuffix(".lark").rpartition("/")[2]
             return self._error(module, f"cannot import {error.filename}: {error.strerror}")
         fault = error if isinstance(error, UnexpectedInput) else error.__context__
         if isinstance(fault, UnexpectedInput):
             cause = "Unexpected input" if fault is error else re.split(",? at line", message)[0]
+            if fault is error and getattr(fault, "token", "").startswith(("\n", "\r")):
+                cause = "The line ends too soon, perhaps inside a bracket"
             if self._is_here(fault, str(error)):
                 offset = min(fault.pos_in_stream or 0, len(self._text))
                 return GrammarError(point_at(self._text, offset, cause))

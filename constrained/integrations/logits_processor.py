@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from constrained.automaton.answer import Answer, finish_reason
 from constrained.automaton.arrays import Array
 from constrained.automaton.automaton import Automaton
 from constrained.automaton.mask import on_host
+from constrained.automaton.result import Result, finish_reason
 from constrained.automaton.state import State
 from constrained.errors import ConstrainedError, InputError, TokenRejected
 
@@ -154,7 +154,7 @@ class LogitsProcessor:
         self._runs.append(_Run(ids, self._start))
         return self._runs[-1].steps
 
-    def report(self, sequence: Iterable[int] | torch.Tensor) -> Answer:
+    def report(self, sequence: Iterable[int] | torch.Tensor) -> Result:
         """What happened in one row of the last `generate` call's output, prompt included.
 
         `finish_reason` is None if something else stopped the row before its end token.
@@ -173,7 +173,7 @@ class LogitsProcessor:
         answers = [self._read(run, ids) for run in runs]
         return next((answer for answer in answers[::-1] if answer.tokens), answers[0])
 
-    def _read(self, run: _Run, ids: Array) -> Answer:
+    def _read(self, run: _Run, ids: Array) -> Result:
         step = run.roots[ids[: run.width].tobytes()]
         tokens: list[int] = []
         overruled, reason = {}, None
@@ -187,4 +187,4 @@ class LogitsProcessor:
                 break
             step = step.child(token)
         pieces = self.automaton.vocabulary.pieces(tokens)
-        return Answer(tokens, pieces, finish_reason(reason, overruled, tokens), overruled)
+        return Result(tokens, pieces, finish_reason(reason, overruled, pieces), overruled)

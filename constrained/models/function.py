@@ -1,0 +1,96 @@
+"""Any function from prefixes to logits, as a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from constrained.automaton.arrays import Array
+from constrained.automaton.mask import Logits, on_host
+from constrained.automaton.vocabulary import Vocabulary
+from constrained.errors import InputError, ModelError
+from constrained.models.model import BlockShape, Feed, Prompt, PromptLike, token_ids
+
+Function = Callable[[list[list[int]]], Logits]
+
+
+class FunctionModel:
+    """`next_logits` takes prefixes, prompt included, and gives one row of logits for each.
+
+    `next_block` gives `blocks.width` rows for each. A `name` is the fingerprint in saved tries;
+    without one, a trie is checked against the model's first logits.
+    """
+
+    def __init__(
+        self,
+        next_logits: Function,
+        vocabulary: Vocabulary,
+        *,
+        name: str | None = None,
+        context: int | None = None,
+        next_block: Function | None = None,
+        blocks: BlockShape | None = None,
+    ) -> None:
+        if (next_block is None) != (blocks is None):
+            raise InputError("next_block and blocks go together")
+        self.next_logits, self.next_block, self.vocabulary = next_logits, next_block, vocabulary
+        self.fingerprint, self.context, self.blocks = name, context, blocks
+
+    def encode(self, prompt: PromptLike, images: Sequence[Any] = ()) -> Prompt:
+        if images:
+            raise InputError("a FunctionModel takes no pictures")
+        if isinstance(prompt, Prompt):
+            return prompt
+        ids = self.vocabulary.encode(prompt) if isinstance(prompt, str) else prompt
+        return Prompt(token_ids(ids, len(self.vocabulary)))
+
+    def new_cache(self) -> _Lists:
+        return _Lists(self)
+
+
+class _Lists:
+    """A row is just its tokens."""
+
+    def __init__(self, model: FunctionModel) -> None:
+        self._model = model
+
+    def add(self, prompt: Prompt) -> list[int]:
+        return list(prompt.ids[: prompt.fixed])
+
+    def fork(self, row: list[int], length: int) -> list[int]:
+        return row[:length]
+
+    def cut(self, row: list[int], length: int) -> None:
+        del row[length:]
+
+    def drop(self, row: list[int]) -> None:
+        row.clear()
+
+    def forward(self, feeds: Sequence[Feed]) -> Array:
+        model = self._model
+        texts = [[*feed.row, *feed.tokens] for feed in feeds]
+        prefixes = [
+            text[: len(text) - back]
+            for feed, text in zip(feeds, texts, strict=True)
+            for back in reversed(range(feed.keep))
+        ]
+        logits = self._call(model.next_logits, prefixes)
+        if drafted := [text for feed, text in zip(feeds, texts, strict=True) if feed.draft]:
+            assert model.next_block
+            assert model.blocks
+            blocks = self._call(model.next_block, drafted, model.blocks.width)
+            ends = np.cumsum([feed.keep for feed in feeds])[[feed.draft for feed in feeds]]
+            rows = blocks.reshape(-1, blocks.shape[-1])
+            logits = np.insert(logits.astype(rows.dtype), ends.repeat(model.blocks.width), rows, 0)
+        for feed in feeds:
+            feed.row.extend(feed.tokens)
+        return logits
+
+    def _call(self, function: Function, prefixes: list[list[int]], *width: int) -> Array:
+        shape = len(prefixes), *width, len(self._model.vocabulary)
+        logits = on_host(function(prefixes)) if prefixes else np.empty(shape, np.float32)
+        if logits.shape != shape:
+            raise ModelError(f"the function gave logits of shape {logits.shape}, not {shape}")
+        return logits.astype(np.result_type(logits, np.float32), copy=False)

@@ -1,0 +1,80 @@
+"""NVIDIA's LocateAnything.
+
+Its own code encodes the picture. Its decoder is a Qwen2, so its weights run in transformers' Qwen2,
+which the engine can batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+
+from constrained.automaton.vocabulary import Vocabulary
+from constrained.models.model import BlockShape, Prompt
+from constrained.models.network import NetworkCache
+from constrained.models.transformers_model import TransformersModel, digest_of
+
+
+class LocateAnything(TransformersModel):
+    def __init__(self, official: Any, processor: Any) -> None:
+        self.official = official.eval()
+        text = official.config.text_config
+        blocks = BlockShape(text.null_token_id, text.text_mask_token_id)
+        super().__init__(_as_qwen2(official.language_model), processor, blocks=blocks)
+        self.model_type = official.config.model_type
+
+    def _vocabulary(self) -> Vocabulary:
+        text = self.official.config.text_config
+        return Vocabulary.from_tokenizer(
+            self.tokenizer, size=text.vocab_size, eos=text.eos_token_id
+        )
+
+    @property
+    def has_chat_template(self) -> bool:
+        return True
+
+    def new_cache(self) -> NetworkCache:
+        return _Cache(self)
+
+    def _apply_template(self, messages: Any) -> str:
+        # This is what the official worker calls. The Jinja template differs from it by a newline.
+        options = {"tokenize": False, "add_generation_prompt": True}
+        return str(self.processor.py_apply_chat_template(messages, **options))
+
+    def _with_pictures(self, text: str, pictures: list[Any], is_bare: bool) -> Prompt:
+        media = dict(self.processor(text=[text], images=pictures, return_tensors="pt"))
+        ids = tuple(media["input_ids"][0].tolist())
+        # Only the pictures are fixed, with the tag after them, so that queries can share them.
+        fixed = len(ids) - ids[::-1].index(self.official.config.image_token_index) + 1
+        return Prompt(ids, fixed, digest_of(pictures), media)
+
+
+class _Cache(NetworkCache):
+    def __init__(self, model: LocateAnything) -> None:
+        super().__init__(model.network, model.blocks)
+        self._official = model.official
+
+    def prompt_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
+        official, device = self._official, self._network.device
+        pixels = prompt.media["pixel_values"].to(device, self._network.dtype)
+        grid = torch.as_tensor(prompt.media["image_grid_hws"], device=device)
+        ids = torch.tensor([prompt.ids[: prompt.fixed]], device=device)
+        embeddings = self._network.get_input_embeddings()(ids)
+        features = official.mlp1(torch.cat(official.extract_feature(pixels, grid)))
+        embeddings[ids == official.config.image_token_index] = features
+        return {"inputs_embeds": embeddings}
+
+
+def _as_qwen2(decoder: Any) -> Any:
+    """The same tensors, not copies, in transformers' own class."""
+    settings = decoder.config.to_dict()
+    known = transformers.Qwen2Config().to_dict().keys() - {"model_type", "architectures"}
+    config = transformers.Qwen2Config(**{key: settings[key] for key in known & settings.keys()})
+    with torch.device("meta"):
+        network = transformers.Qwen2ForCausalLM(config)
+    network.load_state_dict(decoder.state_dict(), assign=True)
+    network.model.rotary_emb = type(network.model.rotary_emb)(config).to(decoder.device)
+    return network

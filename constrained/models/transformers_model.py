@@ -1,0 +1,177 @@
+"""A causal or vision-language model of transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import torch
+
+from constrained.automaton.vocabulary import Vocabulary
+from constrained.errors import InputError, ModelError
+from constrained.models.model import BlockShape, Feed, Prompt, PromptLike, is_chat, token_ids
+from constrained.models.network import NetworkCache
+from constrained.pictures import Picture, open_picture
+
+_ATTENTION = {"full_attention", "sliding_attention"}
+_SAMPLED_WEIGHTS = 1024  # of each tensor, for the fingerprint
+
+
+class TransformersModel:
+    """`tokenizer` may be a processor, or a Vocabulary if all prompts are token ids."""
+
+    def __init__(self, network: Any, tokenizer: Any, *, blocks: BlockShape | None = None) -> None:
+        self.network, self.processor, self.blocks = network.eval(), tokenizer, blocks
+        self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        self.model_type: str = network.config.model_type
+        self._check_cache()
+        self.context = _context(network.config.get_text_config())
+        self.vocabulary = tokenizer if isinstance(tokenizer, Vocabulary) else self._vocabulary()
+
+    def _vocabulary(self) -> Vocabulary:
+        ends = [self.tokenizer.eos_token_id, self.network.generation_config.eos_token_id]
+        eos = [token for end in ends if end is not None for token in np.ravel(end)]
+        size = self.network.get_output_embeddings().out_features
+        return Vocabulary.from_tokenizer(self.tokenizer, size=size, eos=eos)
+
+    @torch.inference_mode()
+    def _check_cache(self) -> None:
+        """Refuse a network unless two ragged rows in our cache give its own logits."""
+        config = self.network.config
+        try:
+            if config.is_encoder_decoder:
+                raise ModelError("it is an encoder-decoder")
+            kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
+            if others := kinds - _ATTENTION:
+                raise ModelError(f"it has layers of type {others.pop()}")
+            cache, ids = self.new_cache(), [3, 1, 4, 1, 5]
+            short, long = cache.add(Prompt(())), cache.add(Prompt(()))
+            cache.forward([Feed(short, ids[4:], 0), Feed(long, ids[:3], 0)])
+            ours = cache.forward([Feed(short, ids[:1], 0), Feed(long, ids[3:], 2)])
+            own = self.network(input_ids=torch.tensor([ids], device=self.network.device)).logits
+            expected = own[0, 3:].float().cpu().numpy()
+            tolerance = 0.01 if self.network.dtype.itemsize > 2 else 0.2
+            if np.abs(ours - expected).mean() > tolerance * expected.std():
+                raise ModelError("its logits change when its rows are merged")
+        except (ModelError, RuntimeError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"the engine cannot batch a {self.model_type} model: {error}. Use LogitsProcessor "
+                "with its own generate, or wrap it in a FunctionModel"
+            ) from error
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """A digest of evenly spaced weights from every tensor, in the type that they run in."""
+        digest = sha256(f"{self.model_type} {self.network.dtype}".encode())
+        for tensor in self.network.parameters():
+            flat = tensor.detach().flatten()
+            digest.update(
+                flat[:: len(flat) // _SAMPLED_WEIGHTS | 1].float().cpu().numpy().tobytes()
+            )
+        return digest.hexdigest()
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(getattr(self.processor, "chat_template", None))
+
+    def new_cache(self) -> NetworkCache:
+        return NetworkCache(self.network, self.blocks)
+
+    def encode(self, prompt: PromptLike, images: Sequence[Picture] = ()) -> Prompt:
+        """A string is taken as it is, unless pictures come with it: then it is a user's message."""
+        if isinstance(prompt, Prompt):
+            if images:
+                raise InputError("an encoded prompt takes no more pictures")
+            return prompt
+        if not isinstance(prompt, str) and not is_chat(prompt):
+            if images:
+                raise InputError("a prompt with pictures must be text or messages, not token ids")
+            ids = token_ids(prompt, len(self.vocabulary))
+        elif isinstance(self.processor, Vocabulary):
+            ids = tuple(self.vocabulary.encode(self._render(prompt, [])[0]))
+        else:
+            text, pictures = self._render(prompt, list(images))
+            # A chat template writes the special tokens itself.
+            bos = self.tokenizer.bos_token
+            is_bare = not is_chat(prompt) and not (bos and text.startswith(bos))
+            if pictures:
+                return self._with_pictures(text, list(map(open_picture, pictures)), is_bare)
+            ids = tuple(self.tokenizer.encode(text, add_special_tokens=is_bare))
+            if not ids and self.tokenizer.bos_token_id is not None:
+                ids = (self.tokenizer.bos_token_id,)
+        if not ids:
+            raise InputError("the prompt is empty, and this model has no token to start from")
+        return Prompt(ids)
+
+    def _render(self, prompt: Any, images: list[Picture]) -> tuple[str, list[Picture]]:
+        """A prompt's text, and its pictures in order."""
+        sees = self.processor is not self.tokenizer
+        if images and not sees:
+            raise InputError(f"this {self.model_type} model takes no pictures")
+        if isinstance(prompt, str) and not (images and self.has_chat_template):
+            return prompt, images
+        if not self.has_chat_template:
+            raise InputError("this model has no chat template; give the prompt as a string")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if not all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in messages):
+            raise InputError('each chat message needs a "role" and a "content"')
+        if sees:
+            messages, images = _with_parts(messages, images)
+        return self._apply_template(messages), images
+
+    def _apply_template(self, messages: Any) -> str:
+        options = {"tokenize": False, "add_generation_prompt": True}
+        return str(self.processor.apply_chat_template(messages, **options))
+
+    def _with_pictures(self, text: str, pictures: list[Any], is_bare: bool) -> Prompt:
+        options = {} if is_bare else {"add_special_tokens": False}
+        media = dict(self.processor(text=[text], images=pictures, return_tensors="pt", **options))
+        media.pop("labels", None)
+        ids, size = tuple(media["input_ids"][0].tolist()), None
+        if ids[-1] == getattr(self.network.config, "image_token_id", None):
+            raise InputError("a prompt must end with text, not with a picture")
+        if "image_grid_thw" in media:
+            _, rows, columns = media["image_grid_thw"][0].tolist()
+            patch = self.processor.image_processor.patch_size
+            size = columns * patch, rows * patch
+        return Prompt(ids, len(ids), digest_of(pictures), media, size)
+
+
+def digest_of(pictures: Sequence[Any]) -> str:
+    digest = sha256(repr([picture.size for picture in pictures]).encode())
+    for picture in pictures:
+        digest.update(picture.tobytes())
+    return digest.hexdigest()
+
+
+def _with_parts(messages: Any, images: list[Picture]) -> tuple[list[Any], list[Picture]]:
+    """Contents as lists of parts. Pictures that no part asks for open the last message."""
+    spare, pictures, result = list(images), [], []
+    for message in messages:
+        parts = message["content"]
+        parts = [{"type": "text", "text": parts}] if isinstance(parts, str) else list(parts)
+        if message is messages[-1]:
+            unplaced = len(spare) - sum(part == {"type": "image"} for part in parts)
+            parts = [{"type": "image"}] * unplaced + parts
+        for i, part in enumerate(parts):
+            if part.get("type") == "image":
+                given = [part[key] for key in ("image", "path", "url") if key in part]
+                if not given and not spare:
+                    raise InputError("the messages have more image parts than there are pictures")
+                pictures.append(given[0] if given else spare.pop(0))
+                parts[i] = {"type": "image", "image": pictures[-1]}
+        result.append({**message, "content": parts})
+    return result, pictures
+
+
+def _context(config: Any) -> int | None:
+    rope = getattr(config, "rope_scaling", None) or {}
+    longest: int | None = getattr(config, "max_position_embeddings", None)
+    if rope.get("rope_type", rope.get("type")) == "longrope":
+        # Past this, one long row would change the rotation of every row in the batch.
+        name = "original_max_position_embeddings"
+        return int(rope.get(name) or getattr(config, name, 0)) or longest
+    return longest
