@@ -8,29 +8,58 @@ from constrained.errors import (
     ConstrainedError,
     GrammarError,
     InputError,
+    ModelError,
+    SamplingError,
     TextRejected,
     TokenRejected,
+    TrieError,
 )
 
 if TYPE_CHECKING:
     from constrained.automaton.automaton import Automaton
+    from constrained.automaton.result import Result
     from constrained.automaton.state import State
     from constrained.automaton.vocabulary import Vocabulary
     from constrained.boxes.detections import Detections
     from constrained.boxes.language import box_grammar
     from constrained.boxes.parsing import parse_boxes
+    from constrained.decoding.beam import beam_search
+    from constrained.decoding.blocks import Block, decode_block
+    from constrained.decoding.engine import Engine, generate
+    from constrained.decoding.faithful import sample
+    from constrained.decoding.request import Request
     from constrained.grammar.grammar import Grammar
     from constrained.integrations.logits_processor import LogitsProcessor
+    from constrained.models.function import FunctionModel
+    from constrained.models.loading import load_model
+    from constrained.models.model import Model
+    from constrained.sampling.settings import Sampling
+    from constrained.trie.node import TrieNode
+    from constrained.trie.trie import Trie
 
 _HOMES = {
     "Automaton": "automaton.automaton",
+    "Result": "automaton.result",
     "State": "automaton.state",
     "Vocabulary": "automaton.vocabulary",
     "Detections": "boxes.detections",
     "box_grammar": "boxes.language",
     "parse_boxes": "boxes.parsing",
+    "beam_search": "decoding.beam",
+    "Block": "decoding.blocks",
+    "decode_block": "decoding.blocks",
+    "Engine": "decoding.engine",
+    "generate": "decoding.engine",
+    "sample": "decoding.faithful",
+    "Request": "decoding.request",
     "Grammar": "grammar.grammar",
     "LogitsProcessor": "integrations.logits_processor",
+    "FunctionModel": "models.function",
+    "load_model": "models.loading",
+    "Model": "models.model",
+    "Sampling": "sampling.settings",
+    "TrieNode": "trie.node",
+    "Trie": "trie.trie",
 }
 
 
@@ -47,17 +76,34 @@ def __dir__() -> list[str]:
 
 __all__ = [
     "Automaton",
+    "Block",
     "BudgetError",
     "ConstrainedError",
     "Detections",
+    "Engine",
+    "FunctionModel",
     "Grammar",
     "GrammarError",
     "InputError",
     "LogitsProcessor",
+    "Model",
+    "ModelError",
+    "Request",
+    "Result",
+    "Sampling",
+    "SamplingError",
     "State",
     "TextRejected",
     "TokenRejected",
+    "Trie",
+    "TrieError",
+    "TrieNode",
     "Vocabulary",
+    "beam_search",
     "box_grammar",
+    "decode_block",
+    "generate",
+    "load_model",
     "parse_boxes",
+    "sample",
 ]

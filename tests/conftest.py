@@ -1,9 +1,10 @@
 import pytest
 from reference import vocabulary_of
 
-from constrained import Vocabulary
+from constrained import Vocabulary, load_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TAGS = ["<ref>", "</ref>", "<box>", "</box>", "<null>"]
 WORDS = [
     "cat",
@@ -31,17 +32,6 @@ def box_vocabulary(single_tokens):
 SINGLE, SPELLED = box_vocabulary(True), box_vocabulary(False)
 
 
-def encode(vocabulary, text):
-    """Longest match first."""
-    ids = {vocabulary.spelling(i): i for i in range(len(vocabulary))}
-    data, tokens = text.encode(), []
-    while data:
-        size = next(n for n in range(min(len(data), 24), 0, -1) if data[:n] in ids)
-        tokens.append(ids[data[:size]])
-        data = data[size:]
-    return tokens
-
-
 def box(*values):
     return "<box>" + "".join(f"<{value}>" for value in values) + "</box>"
 
@@ -61,3 +51,8 @@ def smol_tokenizer():
 @pytest.fixture(scope="session")
 def smol_vocabulary(smol_tokenizer):
     return Vocabulary.from_tokenizer(smol_tokenizer)
+
+
+@pytest.fixture(scope="session")
+def smol_model():
+    return load_model(SMOLLM, device="cpu")

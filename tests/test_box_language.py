@@ -3,7 +3,7 @@ import re
 
 import numpy as np
 import pytest
-from conftest import SINGLE, SPELLED, box, encode
+from conftest import SINGLE, SPELLED, box
 from reference import advancing, after, lark_accepts, random_walk, takes
 
 from constrained import (
@@ -21,14 +21,14 @@ ABSENT = "<box>None</box>"
 
 def accepts(vocabulary, text, **options):
     grammar = box_grammar(**options)
-    verdict = takes(Automaton(grammar, vocabulary), encode(vocabulary, text))
+    verdict = takes(Automaton(grammar, vocabulary), vocabulary.encode(text))
     assert verdict == grammar.accepts(text)
     return verdict
 
 
 def state_after(vocabulary, text, max_tokens=None, **options):
     start = Automaton(box_grammar(**options), vocabulary).start(max_tokens)
-    return after(start, encode(vocabulary, text))
+    return after(start, vocabulary.encode(text))
 
 
 def spellings(state, vocabulary=SINGLE):
@@ -104,7 +104,7 @@ def test_kinds_and_counts(vocabulary):
 )
 def test_a_label_is_plain_text(vocabulary, label):
     automaton = Automaton(box_grammar(labels=[label, "cat"]), vocabulary)
-    opening, closing = encode(vocabulary, "<ref>"), encode(vocabulary, f"</ref>{ABSENT}")
+    opening, closing = vocabulary.encode("<ref>"), vocabulary.encode(f"</ref>{ABSENT}")
     assert takes(automaton, [*opening, *label.encode(), *closing])
     for other in b"x", b"ca", b"cats", label.encode() * 2:
         assert not takes(automaton, [*opening, *other, *closing])

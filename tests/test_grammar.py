@@ -41,13 +41,13 @@ def test_json_walks_load(json_automaton, smol_tokenizer):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('start: "a"\nb: ("x"\n', "line 2, column 8: Unclosed parenthesis"),
+        ('start: "a"\nb: ("x"\n', "line 2, column 8: The line ends too soon"),
         ('start: "a" $', "line 1, column 12: Unexpected input"),
         ('// foo\nstart: "foo" foo', "line 2, column 14: Rule 'foo' used but not defined"),
         ('start: "a"\nstart: "b"', "line 2, column 1: Rule 'start' defined more than once"),
         ("start: A\nA: /(a)\\1/", "line 2, column 1: the terminal A holds a backreference"),
         ("start: /a(/", "line 1, column 8: the terminal /a\\(/ is not a valid regular"),
-        ('start: A\nA: /a(/ | "b"', "line 2.*A is not a valid regular"),
+        ('start: A\nA: /a(/ | "b"', "line 2.*A is not valid"),
         ("start: A\nA: /a*/", "line 2, column 1: the terminal A can match the empty"),
         ("start: INDENT\n%declare INDENT", "terminal INDENT is only declared"),
         ("start: A\n%import nowhere.A", "line 2, column 9: cannot import nowhere.lark"),

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from conftest import SINGLE, box, encode
+from conftest import SINGLE, box
 
 from constrained import (
     Automaton,
@@ -20,13 +20,13 @@ PROMPTS = {
     "input_ids": torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]]),
     "attention_mask": torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]]),
 }
-ONE = {"input_ids": torch.tensor([[5, 6, *encode(SINGLE, box(1, 2, 3, 4)), 5, 6]])}
+ONE = {"input_ids": torch.tensor([[5, 6, *SINGLE.encode(box(1, 2, 3, 4)), 5, 6]])}
 IDS = {"vocab_size": SIZE, "eos_token_id": EOS, "pad_token_id": 0, "bos_token_id": 1}
 
 
 def gpt(seed):
     torch.manual_seed(seed)
-    config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, initializer_range=1, **IDS)
+    config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, initializer_range=1.0, **IDS)
     return transformers.GPT2LMHeadModel(config).eval()
 
 
@@ -125,14 +125,17 @@ def test_paged_generation_is_refused(model, processor):
 def insist_on(text, processor):
     """Decode with a model that wants `text`, whatever has been written in its place."""
     ids = torch.zeros(1, 1, dtype=torch.long)
-    for wanted in [*encode(SINGLE, text), EOS]:
+    for wanted in [*SINGLE.encode(text), EOS]:
         scores = torch.zeros(1, SIZE)
         scores[0, wanted] = 9
         ids = torch.cat([ids, processor(ids, scores).argmax(1, keepdim=True)], 1)
+        if ids[0, -1] == EOS:
+            break
     return processor.report(ids[0])
 
 
-def test_a_forced_corner_is_reported_and_left_out(processor):
+def test_a_forced_corner_is_reported_and_left_out():
+    processor = LogitsProcessor(Automaton(box_grammar(kinds=["box"]), SINGLE))
     report = insist_on(box(500, 20, 400, 30) + box(1, 2, 3, 4), processor)
     assert (report.overruled, report.finish_reason) == ({3: "geometry"}, "stop")
     found = parse_boxes(report)

@@ -27,10 +27,6 @@ class Problem(NamedTuple):
     coordinates: tuple[float, ...] | None = None
 
 
-def _rows(width: int) -> Any:
-    return field(default_factory=lambda: np.empty((0, width)))
-
-
 @dataclass(eq=False)
 class Detections:
     """Boxes and points, in pixels if `size` is known and else in the format's units.
@@ -40,11 +36,11 @@ class Detections:
     said are not there, with None for an answer that named no label.
     """
 
-    xyxy: Array = _rows(4)
+    xyxy: Array = field(default_factory=lambda: np.empty((0, 4)))
     labels: list[str | None] = field(default_factory=list)
     scores: Array = field(default_factory=lambda: np.empty(0))
     overruled: Array = field(default_factory=lambda: np.empty(0, bool))
-    points: Array = _rows(2)
+    points: Array = field(default_factory=lambda: np.empty((0, 2)))
     point_labels: list[str | None] = field(default_factory=list)
     point_scores: Array = field(default_factory=lambda: np.empty(0))
     point_overruled: Array = field(default_factory=lambda: np.empty(0, bool))
@@ -76,7 +72,7 @@ class Detections:
         return self._subset(keep, ~(self.point_scores < min_score))
 
     def suppress(self, iou: float = 0.5, *, across_labels: bool = False) -> Self:
-        """Drop each box that overlaps a better one by over `iou`. Unscored, the earlier is better."""
+        """Drop each box that overlaps a better one, or unscored an earlier one, by over `iou`."""
         if not 0 <= iou <= 1:
             raise InputError(f"iou must lie between 0 and 1, not {iou!r}")
         keep = np.zeros(len(self), bool)

@@ -31,7 +31,15 @@ GRAMMARS = (
 )
 
 _FACT = re.compile(r"^[ \t]*//[ \t]*@(\S+)[ \t]*(.*?)[ \t]*$", re.MULTILINE)
-_FACTS = {"scale", "offset", "escape", "end", "model", "join", *(f"prompt.{t}" for t in TASKS)}
+_FACTS = {"scale", "offset", "escape", "end", "block_end", "model", "join"}
+_FACTS |= {f"prompt.{task}" for task in TASKS}
+_ABOVE = {"X2": "X1", "Y2": "Y1"}
+_BLOCK_KINDS = (
+    ("point", frozenset({"X1", "Y1", *POINT})),
+    ("box", frozenset(_ABOVE)),
+    ("absent", frozenset({ABSENT})),
+    ("label", frozenset({REF, LABEL})),
+)
 
 
 class Format:
@@ -63,7 +71,8 @@ class Format:
         self.open_part = OPEN if OPEN in used else self.order[0]
         numbers = frozenset(used & {*CORNERS, *POINT})
         names = numbers | (used & {LABEL, REF, OPEN, CLOSE, ABSENT})
-        self.parts = Parts(names, numbers, numbers | (used & {CLOSE, ABSENT}))
+        firm = numbers | (used & {CLOSE, ABSENT})
+        self.parts = Parts(names, numbers, firm, _ABOVE, _BLOCK_KINDS, self._block_ends)
         self.top = {name: self._highest(name) for name in CORNERS}
 
     def __reduce__(self) -> tuple[object, tuple[str, str]]:
@@ -90,7 +99,8 @@ class Format:
         self.scale = None if facts["scale"][-1] == "pixels" else float(facts["scale"][-1])
         self.offset = float(facts.get("offset", ["0"])[-1])
         self.ends, self.models = facts.get("end", []), facts.get("model", [])
-        self.join = facts.get("join", [", "])[-1]
+        self.join = facts.get("join", [None])[-1]
+        self._block_ends = tuple(facts.get("block_end", ()))
         self.prompts = {t: facts[f"prompt.{t}"][-1] for t in TASKS if f"prompt.{t}" in facts}
         self._escapes = "escape" in facts
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from constrained.automaton.answer import Answer
+from constrained.automaton.result import Result
 from constrained.boxes.detections import Detections, Problem
 from constrained.boxes.elements import Cutter, Element, Fault
 from constrained.boxes.formats import Format, load_format
@@ -31,7 +31,7 @@ class _Row(NamedTuple):
 
 
 def parse_boxes(
-    text: str | Answer,
+    text: str | Result,
     format: str | PathLike[str] | Format = "locate_anything",
     *,
     size: Size | None = None,
@@ -46,8 +46,8 @@ def parse_boxes(
     With `labels`, any other label is a problem.
     """
     format = load_format(format)
-    answer = Answer([], [], None)
-    if isinstance(text, Answer):
+    answer = Result([], [], None)
+    if isinstance(text, Result):
         answer, text = text, text.text
     if not isinstance(text, str):
         raise InputError(f"parse_boxes reads a string, not {type(text).__name__}")
@@ -172,7 +172,7 @@ class _Ruler:
 class _Evidence:
     """What the model wanted and how sure it was, by place in the text."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: Result) -> None:
         self._offsets, self._logprobs = answer.offsets, answer.logprobs
         self._overruled = sorted((self._offsets[i], why) for i, why in answer.overruled.items())
 

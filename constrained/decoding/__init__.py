@@ -1,0 +1,1 @@
+"""The batch loop, and the ways of decoding that run on it."""

@@ -1,0 +1,1 @@
+"""Explored prefixes, their bounds and their files. It knows no model."""

@@ -1,0 +1,137 @@
+"""The trie's own JSON. docs/trie-file.md describes each field."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import orjson
+
+from constrained.automaton.arrays import Array
+from constrained.errors import TrieError
+from constrained.trie.nodes import END, UNEXPLORED, Nodes
+
+FORMAT, VERSION = "constrained-trie", 1
+
+
+@dataclass
+class Header:
+    """What a trie holds besides its nodes. Without `pieces` it knows token ids and no text."""
+
+    task: dict[str, str | None] = field(default_factory=dict)
+    eos: tuple[int, ...] = ()
+    pieces: dict[int, bytes] | None = None
+    strips_space: bool = False
+
+    def check_task(self, task: Mapping[str, str | None]) -> None:
+        """Refuse fingerprints that differ from these."""
+        differing = [
+            f"{name} ({ours!s:.60} in the trie, {theirs:.60} here)"
+            for name, theirs in task.items()
+            if theirs is not None and (ours := self.task.get(name)) not in (None, theirs)
+        ]
+        if differing:
+            raise TrieError(f"the trie was built for another {' and '.join(differing)}")
+
+
+def write(nodes: Nodes, header: Header) -> bytes:
+    columns = nodes.columns()
+    expanded = (columns["others"] >= 0).nonzero()[0]
+    listed: dict[str, Any] = {
+        name: columns[name][1:] for name in ("parent", "token", "logprob", "raw_logprob", "score")
+    }
+    if np.array_equal(listed["raw_logprob"], listed["logprob"]):
+        listed["raw_logprob"] = None
+    pieces = None
+    if header.pieces is not None:
+        pieces = {str(token): data.decode("latin-1") for token, data in header.pieces.items()}
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "task": header.task,
+        "eos": header.eos,
+        "strips_space": header.strips_space,
+        "pieces": pieces,
+        "nodes": listed,
+        "expanded": {"node": expanded}
+        | {name: columns[name][expanded] for name in ("bound", "rest", "others")},
+    }
+    return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)  # -inf is written as null
+
+
+def read(document: dict[str, Any]) -> tuple[Nodes, Header]:
+    version = document.get("version")
+    if document.get("format") != FORMAT or type(version) is not int or version < 1:
+        raise TrieError("it is JSON, but neither a trie of ours nor one of transformers-GAD")
+    if version > VERSION:
+        raise TrieError(
+            f"it has version {version}, and this release reads up to {VERSION}: upgrade"
+        )
+    pieces = document["pieces"]
+    if pieces is not None:
+        pieces = {int(token): text.encode("latin-1") for token, text in pieces.items()}
+    eos = tuple(_integers(document["eos"], "eos").tolist())
+    header = Header(dict(document["task"]), eos, pieces, bool(document["strips_space"]))
+    nodes = _read_nodes(document["nodes"], document["expanded"], eos)
+    if pieces is not None:
+        _require(np.isin(nodes.token[1:], list(pieces)).all(), "a token has no entry in pieces")
+    return nodes, header
+
+
+def _read_nodes(listed: dict[str, Any], expanded: dict[str, Any], eos: tuple[int, ...]) -> Nodes:
+    columns = {name: _integers([0, *listed[name]], name) for name in ("parent", "token")}
+    parent, token, size = columns["parent"], columns["token"], len(columns["parent"])
+    parent[0] = token[0] = -1
+    for name in "logprob", "raw_logprob", "score":
+        if name == "raw_logprob" and listed[name] is None:
+            columns[name] = columns["logprob"].copy()
+        else:
+            columns[name] = np.append(0, np.fromiter(listed[name], np.float64, len(listed[name])))
+    _require(all(len(c) == size for c in columns.values()), "the columns differ in length")
+    inner, others = (_integers(expanded[name], name) for name in ("node", "others"))
+    _require((np.diff(inner, prepend=-1, append=size) > 0).all(), "expanded.node is out of order")
+    columns["others"] = np.where(np.isin(token, eos), END, UNEXPLORED)
+    _require((columns["others"][inner] != END).all(), "an end token is expanded")
+    columns |= {"bound": np.zeros(size), "rest": np.full(size, -np.inf)}
+    for name, values in ("others", others), *((n, _logs(expanded[n])) for n in ("bound", "rest")):
+        _require(len(values) == len(inner), "the columns differ in length")
+        columns[name][inner] = values
+    _require((parent < np.arange(size)).all(), "a node comes before its parent")
+    nodes = Nodes(**columns)
+    check(nodes)
+    # The stored bound only ever falls, so rounding can leave it a little below the sum.
+    sums, bounds = nodes.sums(inner, np.arange(1, size)), nodes.bound[inner]
+    _require(np.isclose(bounds, sums, 0, 0.25).all(), "a bound is not the sum of its children")
+    return nodes
+
+
+def check(nodes: Nodes) -> None:
+    """Refuse nodes that cannot be a trie's."""
+    parent, logprob = nodes.parent[1:], nodes.logprob[1:]
+    _require((nodes.others[parent] >= 0).all(), "a node's parent is not expanded")
+    edges = np.sort(parent.astype(np.int64) << 32 | nodes.token[1:])
+    _require((edges[1:] != edges[:-1]).all(), "a node has the same child twice")
+    for name in "logprob", "raw_logprob", "rest", "bound":
+        _require((getattr(nodes, name) < 0.01).all(), f"a value of {name} is no log-probability")
+    _require(((nodes.others > 0) == (nodes.rest > -np.inf)).all(), "rest and others disagree")
+    totals = np.bincount(parent, np.exp(logprob), nodes.size) + np.exp(nodes.rest)
+    _require((totals < 1.25).all(), "a node's children hold more than all the probability")
+
+
+def _integers(values: list[Any], name: str) -> Array:
+    exact = np.fromiter(values, np.float64, len(values))
+    _require(((exact >= 0) & (exact < 2**31)).all(), f"{name} holds a number out of range")
+    integers = exact.astype(np.int64)
+    _require((integers == exact).all(), f"{name} holds a fraction")
+    return integers
+
+
+def _logs(values: list[float | None]) -> Array:
+    return np.nan_to_num(np.array(values, np.float64), nan=-np.inf)
+
+
+def _require(condition: object, fault: str) -> None:
+    if not condition:
+        raise TrieError(f"it is inconsistent: {fault}")

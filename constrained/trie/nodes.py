@@ -1,0 +1,177 @@
+"""A trie's nodes, as columns. A child always comes after its parent, and node 0 is the root.
+
+All probabilities are float64 logs. A stored bound may be out of date, but only ever too high.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from constrained.automaton.arrays import NOTHING, Array, Ints
+from constrained.sampling.weights import largest, log_sum
+
+KEPT_CHILDREN = 32
+UNEXPLORED, END = -1, -2  # in `others`
+
+COLUMNS = {
+    "parent": np.int32,
+    "token": np.int32,
+    "logprob": np.float64,  # of the token, after the sampling transforms
+    "raw_logprob": np.float64,  # before them
+    "score": np.float32,  # the model's logit
+    "bound": np.float64,  # on the chance that the prefix ends up valid
+    "rest": np.float64,  # the remainder: the summed probability of allowed tokens with no node
+    "others": np.int32,  # how many those are, or UNEXPLORED or END
+}
+
+
+class Nodes:
+    parent: Array
+    token: Array
+    logprob: Array
+    raw_logprob: Array
+    score: Array
+    bound: Array
+    rest: Array
+    others: Array
+
+    def __init__(self, **columns: Array) -> None:
+        """From whole columns, or with none just a root."""
+        root = -1, -1, 0, 0, 0, 0, -math.inf, UNEXPLORED
+        for (name, kind), value in zip(COLUMNS.items(), root, strict=True):
+            setattr(self, name, np.asarray(columns.get(name, [value]), kind))
+        self.size = len(self.parent)
+        self._by_parent = self.parent.argsort(kind="stable")
+        self._firsts = np.append(0, np.bincount(self.parent + 1, minlength=self.size + 1)).cumsum()
+        self._grown: dict[int, Ints] = {}  # the children of nodes that have gained some
+        self._stale: set[int] = set()
+
+    def columns(self) -> dict[str, Array]:
+        self.settle()
+        return {name: getattr(self, name)[: self.size] for name in COLUMNS}
+
+    def children(self, node: int) -> Ints:
+        """In the order in which they were stored."""
+        children = self._grown.get(node)
+        if children is not None:
+            return children
+        if node + 2 >= len(self._firsts):
+            return NOTHING
+        return self._by_parent[self._firsts[node + 1] : self._firsts[node + 2]]
+
+    def child(self, node: int, token: int) -> int | None:
+        children = self.children(node)
+        found = children[self.token[children] == token]
+        return int(found[0]) if len(found) else None
+
+    def path(self, node: int) -> list[int]:
+        """The nodes from below the root down to this one."""
+        path = []
+        while node:
+            path.append(node)
+            node = int(self.parent[node])
+        return path[::-1]
+
+    def expand(
+        self,
+        node: int,
+        ids: Ints,
+        logprobs: Array,
+        logits: Array,
+        total: float,
+        eos: Iterable[int],
+        keep: int | Ints = KEPT_CHILDREN,
+    ) -> None:
+        """Record a node's allowed `ids`. `logits` less `total` are the raw log-probabilities.
+
+        Children are made for the `keep` likeliest or, given an array, for those tokens; and always
+        for an end token. The others are summed into the remainder.
+        """
+        is_open = logprobs > -np.inf
+        is_open[ids.searchsorted(_among(ids, self.token[self.children(node)]))] = False
+        eos = _among(ids, np.array(list(eos), np.intp))
+        wanted = ids[largest(logprobs, keep)] if isinstance(keep, int) else _among(ids, keep)
+        places = ids.searchsorted(np.union1d(wanted, eos) if len(eos) else wanted)
+        places = places[is_open[places]]
+        is_open[places] = False
+        tokens = ids[places]
+        self.others[node] = count = np.count_nonzero(is_open)
+        self.rest[node] = log_sum(logprobs[is_open]) if count else -np.inf
+        new = self._append(len(tokens))
+        self.parent[new], self.token[new], self.logprob[new] = node, tokens, logprobs[places]
+        self.score[new] = scores = logits[tokens].astype(np.float64)
+        self.raw_logprob[new] = scores - total
+        self.bound[new], self.rest[new] = 0, -np.inf
+        self.others[new] = (
+            np.where(np.isin(tokens, eos), END, UNEXPLORED) if len(eos) else UNEXPLORED
+        )
+        self._grown[node] = np.append(self.children(node), np.arange(new.start, new.stop))
+        self._stale.add(node)
+
+    def _append(self, count: int) -> slice:
+        new = slice(self.size, self.size + count)
+        self.size += count
+        if self.size > len(self.parent):
+            for name in COLUMNS:
+                setattr(self, name, np.resize(getattr(self, name), self.size + self.size // 4 + 64))
+        return new
+
+    def shares(self, node: int, bounds: Array | None) -> Array:
+        """The log-weight of each child, times its entry in `bounds`, and then the remainder."""
+        children = self.children(node)
+        shares = np.empty(len(children) + 1)
+        shares[:-1], shares[-1] = self.logprob[children], self.rest[node]
+        if bounds is not None:
+            shares[:-1] += bounds
+        return shares
+
+    def settle(self, leaves: Iterable[int] | None = None) -> list[int]:
+        """Bring bounds up to date, on the paths to some nodes or everywhere. Returns those done.
+
+        Doing it at each expansion would be quadratic in the length of an answer.
+        """
+        stale = self._stale
+        if leaves is not None and stale:
+            stale = stale & {0, *(node for leaf in leaves for node in self.path(leaf))}
+        queue = [-node for node in stale]
+        heapq.heapify(queue)
+        done = []
+        while queue:
+            self._stale.remove(node := -heapq.heappop(queue))
+            total = log_sum(self.shares(node, self.bound[self.children(node)]))
+            self.bound[node] = min(self.bound[node], total)
+            done.append(node)
+            if node and (parent := int(self.parent[node])) not in self._stale:
+                self._stale.add(parent)
+                heapq.heappush(queue, -parent)
+        return done
+
+    def along_paths(self, values: Array) -> Array:
+        """Each node's sum of `values` from the root down, in a logarithmic number of passes."""
+        sums, above = values[: self.size].copy(), self.parent[: self.size].clip(0)
+        sums[0] = 0
+        while above.any():
+            sums, above = sums + sums[above], above[above]
+        return sums
+
+    def sums(self, nodes: Ints, children: Ints) -> Array:
+        """What the bounds of some sorted nodes should be, given those of all their children."""
+        places = nodes.searchsorted(self.parent[children])
+        shares = self.logprob[children] + self.bound[children]
+        tops = self.rest[nodes].clip(-1e300)
+        np.maximum.at(tops, places, shares)
+        totals = np.bincount(places, np.exp(shares - tops[places]), len(nodes))
+        with np.errstate(divide="ignore"):
+            sums: Array = (tops + np.log(totals + np.exp(self.rest[nodes] - tops))).clip(max=0)
+        return sums
+
+
+def _among(ids: Ints, tokens: Array) -> Array:
+    """Those tokens that are in the sorted `ids`."""
+    if not len(ids):
+        return NOTHING
+    return tokens[ids.take(ids.searchsorted(tokens), mode="clip") == tokens]
