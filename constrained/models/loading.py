@@ -41,6 +41,8 @@ def load_model(
     if not isinstance(name_or_path, str | PathLike):
         if tokenizer is None or device or dtype or options or processor_options:
             raise InputError("a model that is already loaded takes a tokenizer, and no options")
+        if name_or_path.config.model_type == "locateanything":
+            return LocateAnything(name_or_path, tokenizer)
         return TransformersModel(name_or_path, tokenizer, blocks=blocks)
 
     name = str(name_or_path)
@@ -61,8 +63,16 @@ def load_model(
         sees = hasattr(config, "vision_config")
         family = transformers.AutoModelForImageTextToText if sees else None
         if kind == "locateanything":
+            if not transformers.__version__.startswith("4."):
+                raise ModelError(
+                    f"{name}'s own code needs transformers 4.57, not {transformers.__version__}: "
+                    'pip install ".[locate]"'
+                )
             # Its config asks for a GPU kernel, and overrides the keyword of from_pretrained.
             family, config._attn_implementation = transformers.AutoModel, "sdpa"
+            if target.type == "cuda" and options["dtype"] not in (torch.float32, "float32"):
+                # Left to choose, the tower takes flash-attn if installed, which saves gigabytes.
+                config.vision_config._attn_implementation = None
         elif config.is_encoder_decoder:
             raise ModelError(f"{name} is an encoder-decoder: use LogitsProcessor with its generate")
         reader = transformers.AutoProcessor if sees else transformers.AutoTokenizer
@@ -72,7 +82,7 @@ def load_model(
         network = family.from_pretrained(name, config=config, **source, **options)
         network = network if "device_map" in options else network.to(target)
     except (OSError, ValueError, ImportError, RuntimeError, AssertionError) as error:
-        extra = ' Its imports are in the extra: pip install ".[locate]"'
+        extra = '. Its imports are in the extra: pip install ".[locate]"'
         hint = extra if isinstance(error, ImportError) and trust_remote_code else ""
         raise ModelError(f"cannot load {name}: {str(error).strip()}{hint}") from error
     if kind == "locateanything":

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from constrained.automaton.vocabulary import Vocabulary
+from constrained.errors import InputError
 from constrained.models.model import BlockShape, Prompt
 from constrained.models.network import NetworkCache
 from constrained.models.transformers_model import TransformersModel, digest_of
@@ -20,6 +21,8 @@ from constrained.models.transformers_model import TransformersModel, digest_of
 
 class LocateAnything(TransformersModel):
     def __init__(self, official: Any, processor: Any) -> None:
+        if not hasattr(processor, "py_apply_chat_template"):
+            raise InputError("LocateAnything takes its AutoProcessor as the tokenizer")
         self.official = official.eval()
         text = official.config.text_config
         blocks = BlockShape(text.null_token_id, text.text_mask_token_id)
@@ -45,7 +48,17 @@ class LocateAnything(TransformersModel):
         return str(self.processor.py_apply_chat_template(messages, **options))
 
     def _with_pictures(self, text: str, pictures: list[Any], is_bare: bool) -> Prompt:
-        media = dict(self.processor(text=[text], images=pictures, return_tensors="pt"))
+        if self.processor.image_token in text:
+            raise InputError(f"a prompt cannot hold {self.processor.image_token}")
+        try:
+            media = dict(self.processor(text=[text], images=pictures, return_tensors="pt"))
+        except IndexError:
+            raise InputError("the prompt has an <image-N> or <video-N> that is not given") from None
+        except ValueError as error:
+            sizes = ", ".join(f"{picture.width}x{picture.height}" for picture in pictures)
+            raise InputError(
+                f"LocateAnything cannot read {sizes} pixels ({error}); shrink or crop the long side"
+            ) from error
         ids = tuple(media["input_ids"][0].tolist())
         # Only the pictures are fixed, with the tag after them, so that queries can share them.
         fixed = len(ids) - ids[::-1].index(self.official.config.image_token_index) + 1
@@ -69,12 +82,16 @@ class _Cache(NetworkCache):
 
 
 def _as_qwen2(decoder: Any) -> Any:
-    """The same tensors, not copies, in transformers' own class."""
+    """The same layers, not copies, in transformers' own class. A LoRA's layers come along."""
+    if hasattr(decoder, "peft_config"):
+        decoder = decoder.get_base_model()
     settings = decoder.config.to_dict()
     known = transformers.Qwen2Config().to_dict().keys() - {"model_type", "architectures"}
     config = transformers.Qwen2Config(**{key: settings[key] for key in known & settings.keys()})
     with torch.device("meta"):
         network = transformers.Qwen2ForCausalLM(config)
-    network.load_state_dict(decoder.state_dict(), assign=True)
+    for path in {name.rpartition(".")[0] for name in network.state_dict()}:
+        parent, _, child = path.rpartition(".")
+        setattr(network.get_submodule(parent), child, decoder.get_submodule(path))
     network.model.rotary_emb = type(network.model.rotary_emb)(config).to(decoder.device)
     return network
