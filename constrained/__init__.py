@@ -21,10 +21,14 @@ if TYPE_CHECKING:
     from constrained.automaton.state import State
     from constrained.automaton.vocabulary import Vocabulary
     from constrained.boxes.detections import Detections
+    from constrained.boxes.detector import detect
+    from constrained.boxes.drawing import draw
+    from constrained.boxes.exports import export
     from constrained.boxes.language import box_grammar
     from constrained.boxes.parsing import parse_boxes
+    from constrained.boxes.records import load_detections
     from constrained.decoding.beam import beam_search
-    from constrained.decoding.blocks import Block, decode_block
+    from constrained.decoding.blocks import Block, Doubt, decode_block
     from constrained.decoding.engine import Engine, generate
     from constrained.decoding.faithful import sample
     from constrained.decoding.request import Request
@@ -32,9 +36,11 @@ if TYPE_CHECKING:
     from constrained.integrations.logits_processor import LogitsProcessor
     from constrained.models.function import FunctionModel
     from constrained.models.loading import load_model
-    from constrained.models.model import Model
+    from constrained.models.model import BlockShape, Model
+    from constrained.models.prefixes import PrefixCache
     from constrained.sampling.settings import Sampling
     from constrained.trie.node import TrieNode
+    from constrained.trie.plot import plot_trie
     from constrained.trie.trie import Trie
 
 _HOMES = {
@@ -43,10 +49,15 @@ _HOMES = {
     "State": "automaton.state",
     "Vocabulary": "automaton.vocabulary",
     "Detections": "boxes.detections",
+    "detect": "boxes.detector",
+    "draw": "boxes.drawing",
+    "export": "boxes.exports",
     "box_grammar": "boxes.language",
     "parse_boxes": "boxes.parsing",
+    "load_detections": "boxes.records",
     "beam_search": "decoding.beam",
     "Block": "decoding.blocks",
+    "Doubt": "decoding.blocks",
     "decode_block": "decoding.blocks",
     "Engine": "decoding.engine",
     "generate": "decoding.engine",
@@ -56,9 +67,12 @@ _HOMES = {
     "LogitsProcessor": "integrations.logits_processor",
     "FunctionModel": "models.function",
     "load_model": "models.loading",
+    "BlockShape": "models.model",
     "Model": "models.model",
+    "PrefixCache": "models.prefixes",
     "Sampling": "sampling.settings",
     "TrieNode": "trie.node",
+    "plot_trie": "trie.plot",
     "Trie": "trie.trie",
 }
 
@@ -77,9 +91,11 @@ def __dir__() -> list[str]:
 __all__ = [
     "Automaton",
     "Block",
+    "BlockShape",
     "BudgetError",
     "ConstrainedError",
     "Detections",
+    "Doubt",
     "Engine",
     "FunctionModel",
     "Grammar",
@@ -88,6 +104,7 @@ __all__ = [
     "LogitsProcessor",
     "Model",
     "ModelError",
+    "PrefixCache",
     "Request",
     "Result",
     "Sampling",
@@ -102,8 +119,13 @@ __all__ = [
     "beam_search",
     "box_grammar",
     "decode_block",
+    "detect",
+    "draw",
+    "export",
     "generate",
+    "load_detections",
     "load_model",
     "parse_boxes",
+    "plot_trie",
     "sample",
 ]

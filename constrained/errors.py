@@ -1,6 +1,7 @@
 """Every error that the package raises on purpose."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from numbers import Real
 from typing import Any
 
@@ -41,6 +42,14 @@ class SamplingError(ConstrainedError):
 
 class TrieError(InputError):
     """A trie's file is broken, or the trie belongs to another task."""
+
+
+def optional_import(module: str, extra: str) -> Any:
+    """Import what one of the package's extras installs, or say how to get it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ConstrainedError(f'{error}: install it with pip install ".[{extra}]"') from None
 
 
 def real_number(name: str, value: Any, least: float, most: float) -> None:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from secrets import token_hex
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from constrained.errors import InputError
+
+# The wheel holds the grammars inside the package, and a checkout beside it.
+_INSIDE = Path(__file__).with_name("grammars")
+GRAMMARS = _INSIDE if _INSIDE.is_dir() else Path(__file__).parent.with_name("grammars")
 
 
 def read_bytes(path: str | PathLike[str]) -> bytes:
@@ -33,6 +37,7 @@ def replacing(path: str | PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(path).resolve()
     draft = target.with_name(f".{token_hex(8)}.tmp")
     try:
+        target.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("xb") as file:
             if target.exists():
                 draft.chmod(target.stat().st_mode)
@@ -43,4 +48,26 @@ def replacing(path: str | PathLike[str]) -> Iterator[BinaryIO]:
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
+
+
+def check_new(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists; remove it, or choose another name")
+
+
+def check_writable(path: Path) -> None:
+    """Fail before long work, not after it."""
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write {path}: {folder} is not a folder that can be written to")
+
+
+def relative_names(paths: Iterable[Any], root: str | PathLike[str] | None = None) -> list[str]:
+    """From `root`, or else from the folder that holds them all."""
+    whole = [Path(os.path.abspath(path)) for path in paths]
+    base = os.path.abspath(root or os.path.commonpath([path.parent for path in whole] or ["."]))
+    if outside := [path for path in whole if not path.is_relative_to(base)]:
+        raise InputError(f"{outside[0]} is not under {base}")
+    return [path.relative_to(base).as_posix() for path in whole]

@@ -7,7 +7,7 @@ from os import PathLike
 from typing import TypeAlias
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from constrained.automaton.arrays import Array
 from constrained.errors import InputError
@@ -41,7 +41,9 @@ def open_picture(source: Picture) -> Image.Image:
 def _as_shown(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or it would copy for nothing
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255, not scale them
         values = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
         # Cameras store 10, 12 or 14 bits in 16, so white is the top of the bits in use.

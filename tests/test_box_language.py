@@ -175,7 +175,7 @@ def test_a_budget_never_narrows_an_open_element(vocabulary):
     for _ in range(30):
         state, text = automaton.start(least), ""
         while "</" not in text:
-            free = state.with_budget(None)
+            free = state.without_budget()
             if re.fullmatch(r"<box>(<\d+>)*(<\d*)?", text):
                 lost = spellings(free, vocabulary) - spellings(state, vocabulary)
                 assert not any(re.search(r"\d|None|</box>", token) for token in lost)

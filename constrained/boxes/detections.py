@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from constrained.automaton.arrays import Array
 from constrained.boxes.geometry import overlap
-from constrained.errors import InputError
+from constrained.errors import InputError, optional_import, real_number
+
+UNLABELLED = "object"  # the class of a box with no label
 
 
 class Problem(NamedTuple):
     """A stretch of an answer that gave no detection, and why.
 
-    `kind` is "malformed", "truncated", "geometry", "runaway", "budget" or "label". `position`
-    counts characters. `coordinates` are those of the box or point left out, if there is one.
+    `kind` is "malformed", "truncated", "geometry", "runaway", "budget", "label" or "prose".
+    `position` counts characters. `coordinates` are those of the box or point left out, if any.
     """
 
     kind: str
@@ -53,14 +57,44 @@ class Detections:
     def __len__(self) -> int:
         return len(self.xyxy)
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """The answers to several questions about one picture. Each text gets a line."""
+        if len(parts) == 1:
+            return parts[0]
+        whole = replace(parts[0], text="\n".join(part.text for part in parts), problems=[])
+        for name, value in vars(parts[0]).items():
+            columns = [getattr(part, name) for part in parts]
+            if isinstance(value, np.ndarray):
+                setattr(whole, name, np.concatenate(columns))
+            elif isinstance(value, list) and name != "problems":
+                setattr(whole, name, list(chain(*columns)))
+        offset = 0
+        for part in parts:
+            whole.problems += (p._replace(position=p.position + offset) for p in part.problems)
+            offset += len(part.text) + 1
+            if whole.finish_reason == "stop":
+                whole.finish_reason = part.finish_reason
+        return whole
+
+    def to_supervision(self, classes: Sequence[str] | None = None) -> Any:
+        """The boxes as supervision's Detections. Give `classes` to number all pictures alike."""
+        names = [label or UNLABELLED for label in self.labels]
+        numbers = {name: i for i, name in enumerate(classes or sorted(set(names)))}
+        return optional_import("supervision", "supervision").Detections(
+            xyxy=self.xyxy.copy(),
+            confidence=None if np.isnan(self.scores).any() else self.scores.copy(),
+            class_id=np.array(class_ids(self.labels, numbers), int),
+            data={"class_name": np.array(names, str)},
+        )
+
     def filter(self, *, min_score: float = 0, min_area: float = 0, max_area: float = 1) -> Self:
         """Keep what scores high enough, and the boxes within a share of the picture's area.
 
         `max_area=0.98` drops the whole-picture box that some models give in place of "absent".
         """
         for name, value in ("min_score", min_score), ("min_area", min_area), ("max_area", max_area):
-            if not 0 <= value <= 1:
-                raise InputError(f"{name} must lie between 0 and 1, not {value!r}")
+            real_number(name, value, 0, 1)
         if min_score and np.isnan([*self.scores, *self.point_scores]).any():
             raise InputError("these detections were parsed from text, and have no scores")
         keep = ~(self.scores < min_score)
@@ -73,8 +107,7 @@ class Detections:
 
     def suppress(self, iou: float = 0.5, *, across_labels: bool = False) -> Self:
         """Drop each box that overlaps a better one, or unscored an earlier one, by over `iou`."""
-        if not 0 <= iou <= 1:
-            raise InputError(f"iou must lie between 0 and 1, not {iou!r}")
+        real_number("iou", iou, 0, 1)
         keep = np.zeros(len(self), bool)
         kept: dict[str | None, list[list[float]]] = {}
         boxes = self.xyxy.tolist()
@@ -97,3 +130,10 @@ class Detections:
             point_scores=self.point_scores[points],
             point_overruled=self.point_overruled[points],
         )
+
+
+def class_ids(labels: Sequence[str | None], numbers: Mapping[str, int]) -> list[int]:
+    try:
+        return [numbers[label or UNLABELLED] for label in labels]
+    except KeyError as error:
+        raise InputError(f"the label {error} is not among the classes") from None

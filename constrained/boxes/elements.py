@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from constrained.automaton.guard import GuardedGrammar
-from constrained.boxes.formats import ABSENT, LABEL, Format
+from constrained.boxes.formats import ABSENT, LABEL, MORE, Format
 from constrained.boxes.geometry import BoxGuard, BoxRules, Tally
 from constrained.grammar.reader import Readings, expectation, is_complete, spans
 from constrained.grammar.scanner import BUILDING, trim_states
@@ -54,19 +54,21 @@ class Cutter:
 
     def _cut(self) -> None:
         format, data = self._format, self._data
-        openers = [name for name in (format.ref_part, format.open_part) if name]
+        openers = [name for name in (format.ref_part, format.open_part) if name and name != LABEL]
         opener = re.compile("|".join(f"(?:{format.pattern(name)})" for name in openers).encode())
         reader = format.grammar.reader(format.grammar.terminals)
         readings, start = format.grammar.first_readings(reader), 0
         resumed = format.grammar.first_readings(reader, format.resume_dots)
         while True:
             readings, at = reader.read(readings, data, start)
-            unread, is_in_element = self._take(readings, at, start)
+            unread, is_in_element = self._take(readings, at)
             if at == len(data) and any(map(is_complete, readings)):
                 return
             found = opener.search(data, max(unread, start + 1, self._done))
             is_truncated = at == len(data)
             end = found.start() if found and not is_truncated else len(data)
+            if format.ref_part == LABEL and start < unread == at:
+                end = at  # no tag opens a label, and one may start right here
             start = min(max(self._done, start), end)
             self._add_fault(readings, start, end, at, is_truncated)
             if not is_in_element and data[at:end].strip():
@@ -84,23 +86,22 @@ class Cutter:
             expected = expectation(readings, self._grammar.spell)
             self.faults.append(Fault(start, end, at, expected, truncated))
 
-    def _take(self, readings: Readings, at: int, start: int) -> tuple[int, bool]:
+    def _take(self, readings: Readings, at: int) -> tuple[int, bool]:
         """Gather the elements of the best reading.
 
-        Returns where its last terminal began, and whether it broke off inside an element.
+        Returns where its whole terminals end, and whether it broke off inside an element.
         """
         reading = max(readings, key=lambda r: (is_complete(r), bool(r[0].ends)))
         found = spans(readings[reading], at)
-        unread = found[-1][1] if found else start
         is_cut = bool(reading[0].moves) and not (at == len(self._data) and is_complete(reading))
-        if found and is_cut:
-            found.pop()
-        element = None
+        unread = found.pop()[1] if found and is_cut else at
+        element, in_element = None, self._format.label_in_element
         for part, value, begin, end in self._grammar.values(self._data, found):
             if part == self._format.ref_part:
                 self._label = None
-            elif element is None and (part != LABEL or self._format.label_in_element):
+            elif element is None and part != MORE and (part != LABEL or in_element):
                 element = Element(begin)
+                self._label = None if in_element else self._label
             if part == LABEL:
                 self._label = begin, end
             if element and (part == ABSENT or isinstance(value, int)):
@@ -109,7 +110,8 @@ class Cutter:
                     element.values += (value,)
                     element.is_valid &= self._is_valid(part, value)
             self._guard = self._guard.advance(part, value)
-            if element and part == self._format.last_part:
+            is_bare = part == ABSENT and element and element.start == begin
+            if element and (part == self._format.last_part or is_bare):
                 element.end, element.label, element.tally = end, self._label, self._guard.tally
                 self.elements.append(element)
                 element, self._done = None, end

@@ -11,28 +11,21 @@ from pathlib import Path
 import orjson
 
 from constrained.automaton.guard import Parts, number
-from constrained.errors import GrammarError, InputError, point_at
-from constrained.files import read_text
+from constrained.boxes.facts import Facts, has_facts
+from constrained.errors import GrammarError, InputError
+from constrained.files import GRAMMARS, read_text
 from constrained.grammar.grammar import Grammar
 from constrained.grammar.rules import Dot, symbols
 from constrained.grammar.scanner import BUILDING, FREE
+from constrained.grammar.terminal import Terminal
 
 LABEL, REF, OPEN, CLOSE, ABSENT = "LABEL", "REF", "OPEN", "CLOSE", "ABSENT"
+MORE = "MORE"  # commits the answer to more coordinates
 CORNERS = "X1", "Y1", "X2", "Y2"
 POINT = "X", "Y"  # for a format whose points do not start like its boxes
 KINDS = "box", "point", "absent"
-TASKS = "categories", "phrase", "matches", "all", "text", "find_text", "region", "point"
 MAX_COORDINATES = 20_000
 
-_PACKAGE = Path(__file__).parent.parent
-# The wheel holds the grammars inside the package, and a checkout beside it.
-GRAMMARS = (
-    _PACKAGE / "grammars" if (_PACKAGE / "grammars").is_dir() else _PACKAGE.parent / "grammars"
-)
-
-_FACT = re.compile(r"^[ \t]*//[ \t]*@(\S+)[ \t]*(.*?)[ \t]*$", re.MULTILINE)
-_FACTS = {"scale", "offset", "escape", "end", "block_end", "model", "join"}
-_FACTS |= {f"prompt.{task}" for task in TASKS}
 _ABOVE = {"X2": "X1", "Y2": "Y1"}
 _BLOCK_KINDS = (
     ("point", frozenset({"X1", "Y1", *POINT})),
@@ -47,7 +40,7 @@ class Format:
 
     def __init__(self, text: str, path: str) -> None:
         self.name, self._source = Path(path).stem, (text, path)
-        self._read_facts(text)
+        self.facts = Facts(text)
         self.grammar = Grammar(text, path=path).without_rules(())
         used = self.grammar.rules.terminals
         if missing := [name for name in (*CORNERS, LABEL) if name not in used]:
@@ -69,40 +62,33 @@ class Format:
         self.last_part = CLOSE if CLOSE in used else last
         self.ref_part = None if self.label_in_element else REF if REF in used else LABEL
         self.open_part = OPEN if OPEN in used else self.order[0]
+        self.element_starts = {self.open_part, MORE}
+        self._check_stops()
         numbers = frozenset(used & {*CORNERS, *POINT})
-        names = numbers | (used & {LABEL, REF, OPEN, CLOSE, ABSENT})
-        firm = numbers | (used & {CLOSE, ABSENT})
-        self.parts = Parts(names, numbers, firm, _ABOVE, _BLOCK_KINDS, self._block_ends)
-        self.top = {name: self._highest(name) for name in CORNERS}
+        names = numbers | (used & {LABEL, REF, OPEN, CLOSE, ABSENT, MORE})
+        firm = numbers | (used & {OPEN, CLOSE, ABSENT})
+        if "point" in self.kinds:  # whatever tells a point from a box
+            firm |= set(in_box).symmetric_difference(self._terminals_of("point")) - {LABEL}
+        self.parts = Parts(names, numbers, firm, _ABOVE, _BLOCK_KINDS, self.facts.block_ends)
+        self.top = {name: _highest(self.grammar.terminals[name]) for name in CORNERS}
 
     def __reduce__(self) -> tuple[object, tuple[str, str]]:
         return _load, self._source
 
-    def _read_facts(self, text: str) -> None:
-        facts: dict[str, list[str]] = {}
-        for match in _FACT.finditer(text):
-            key, value = match[1].lower(), match[2]
-            try:
-                if key not in _FACTS:
-                    raise ValueError(f"the facts are {', '.join(sorted(_FACTS))}")
-                value = orjson.loads(value) if value.startswith('"') else value
-                if key == "offset" or (key == "scale" and (value := value.lower()) != "pixels"):
-                    if not (0 <= float(value) < 1 if key == "offset" else 0 < float(value) < 1e9):
-                        raise ValueError(f"{value} is out of range")
-                if key == "escape" and value.lower() != "json":
-                    raise ValueError("the only escape is json")
-            except ValueError as error:
-                raise GrammarError(point_at(text, match.start(1), f"bad fact: {error}")) from None
-            facts.setdefault(key, []).append(value)
-        if "scale" not in facts:
-            raise GrammarError("a box format needs a line such as `// @scale 1000`")
-        self.scale = None if facts["scale"][-1] == "pixels" else float(facts["scale"][-1])
-        self.offset = float(facts.get("offset", ["0"])[-1])
-        self.ends, self.models = facts.get("end", []), facts.get("model", [])
-        self.join = facts.get("join", [None])[-1]
-        self._block_ends = tuple(facts.get("block_end", ()))
-        self.prompts = {t: facts[f"prompt.{t}"][-1] for t in TASKS if f"prompt.{t}" in facts}
-        self._escapes = "escape" in facts
+    def _check_stops(self) -> None:
+        """A cap on boxes forbids the parts that begin one. That must never be a dead end."""
+        dots, closed = self.grammar.rules.dots, {*self.element_starts, self.ref_part}
+        ways = {dot: {t for n, t in dot.terminals.items() if n not in closed} for dot in dots}
+        can_end = {dot for dot in dots if dot.is_final}
+        while more := {dot for dot in ways.keys() - can_end if ways[dot] & can_end}:
+            can_end |= more
+        reached = {dot.terminals[self.last_part] for dot in dots if self.last_part in dot.terminals}
+        while more := set().union(*map(ways.__getitem__, reached)) - reached:
+            reached |= more
+        if not reached <= can_end:
+            raise GrammarError(
+                "after a box, some text commits the answer to another box: name that terminal MORE"
+            )
 
     def _terminals_of(self, symbol: str) -> Iterator[str]:
         if symbol not in self.grammar.bodies:
@@ -110,20 +96,6 @@ class Format:
             return
         for inner in symbols(self.grammar.bodies[symbol]):
             yield from self._terminals_of(inner)
-
-    def _highest(self, name: str) -> int:
-        with BUILDING:
-            values, stack = [], [(b"", self.grammar.terminals[name].begin(FREE))]
-            while stack:
-                text, state = stack.pop()
-                if state.ends and re.search(rb"\d", text):
-                    values.append(number(text))
-                elif state.ends:
-                    raise GrammarError(f"the terminal {name} matches {text!r}, which has no digit")
-                if len(values) > MAX_COORDINATES or len(text) > 64:
-                    raise GrammarError(f"the terminal {name} has over {MAX_COORDINATES:,} values")
-                stack += ((text + bytes([byte]), target) for byte, target in state.moves.items())
-        return max(values)
 
     @cached_property
     def resume_dots(self) -> list[Dot]:
@@ -141,7 +113,7 @@ class Format:
             raise InputError(f"a label must be a string that is not empty, not {label!r}")
         if re.search("[\ud800-\udfff]", label):
             raise InputError(f"the label {label!r} is not valid Unicode")
-        text = orjson.dumps(label).decode()[1:-1] if self._escapes else label
+        text = orjson.dumps(label).decode()[1:-1] if self.facts.escapes else label
         match = re.match(self.pattern(LABEL), text)
         if (end := match.end() if match else 0) < len(text):
             raise InputError(
@@ -152,24 +124,35 @@ class Format:
 
     def read_label(self, data: bytes) -> str:
         try:
-            label: str = orjson.loads(b'"' + data + b'"') if self._escapes else data.decode()
+            label: str = orjson.loads(b'"%b"' % data) if self.facts.escapes else data.decode()
         except orjson.JSONDecodeError:  # half of a surrogate pair: keep it as it was written
             return data.decode()
         return label
 
-    def prompt(self, task: str, labels: list[str] | None) -> str:
-        if task not in self.prompts:
-            tasks = ", ".join(self.prompts) or "none, so pass a prompt"
-            raise InputError(f"the {self.name} format has no task {task!r}; its tasks: {tasks}")
-        template = self.prompts[task]
-        if "{}" in template and not labels:
-            raise InputError(f"the task {task!r} needs labels or a phrase")
-        return template.replace("{}", self.join.join(labels or ()))
+
+@lru_cache(maxsize=64)
+def _highest(terminal: Terminal) -> int:
+    with BUILDING:
+        values, stack = [], [(b"", terminal.begin(FREE))]
+        while stack:
+            text, state = stack.pop()
+            if state.ends and not re.search(rb"\d", text):
+                raise GrammarError(f"a coordinate matches {text!r}, which has no digit")
+            if state.ends:
+                values.append(number(text))
+            if len(values) > MAX_COORDINATES or len(text) > 64:
+                raise GrammarError(f"a coordinate has over {MAX_COORDINATES:,} values")
+            stack += ((text + bytes([byte]), target) for byte, target in state.moves.items())
+    return max(values)
 
 
 @cache
 def _built_in() -> dict[str, Path]:
-    return {p.stem: p for p in sorted(GRAMMARS.glob("*.lark")) if "@scale" in read_text(p)}
+    return {p.stem: p for p in sorted(GRAMMARS.glob("*.lark")) if has_facts(read_text(p))}
+
+
+def format_names() -> list[str]:
+    return list(_built_in())
 
 
 @cache
@@ -198,7 +181,5 @@ def load_format(source: str | PathLike[str] | Format) -> Format:
 
 def format_for_model(model_type: str) -> str | None:
     """The name of the format whose file says `@model` with this type."""
-    for name, path in _built_in().items():
-        if ("model", model_type) in _FACT.findall(read_text(path)):
-            return name
-    return None
+    named = (n for n, path in _built_in().items() if model_type in Facts(read_text(path)).models)
+    return next(named, None)

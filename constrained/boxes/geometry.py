@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from constrained.automaton.guard import Limits, Value
-from constrained.boxes.formats import CORNERS, LABEL, Format
+from constrained.boxes.formats import CORNERS, LABEL, MORE, Format
 
 RUN_LIMIT = 9  # boxes in a row, each overlapping the one before
 RUN_OVERLAP = 0.5
@@ -57,9 +57,9 @@ class BoxRules:
         self.idle = Limits(lows, "geometry")
         self.steps = [_Above(name, top[name]) if name[1] == "2" else None for name in order]
         self.partners = [order.index(name[0] + "1") for name in order]
-        self.point_only = Limits({order[2]: _NEVER}, "geometry")
+        self.point_only = Limits({order[2]: _NEVER, MORE: _NEVER}, "geometry")
         self.edge = (top[order[0][0] + "2"], top[order[1][0] + "2"]) if self._shared else None
-        no_element = {format.open_part: _NEVER}
+        no_element = dict.fromkeys(format.element_starts, _NEVER)
         nothing = no_element | ({format.ref_part: _NEVER} if format.ref_part else {})
         self.group_over = Limits(no_element, "runaway", is_stop=True)
         self.answer_over = Limits(nothing, "runaway", is_stop=True)

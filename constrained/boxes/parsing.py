@@ -83,6 +83,13 @@ def parse_boxes(
             )
         else:
             found.absent.append(label)
+    if not cutter.elements and not problems:  # a format with no absent marker
+        if data:
+            problems.append(Problem("prose", 0, text, "the answer holds no box"))
+        elif answer.finish_reason == "budget":
+            problems.append(Problem("budget", 0, "", "the budget had no room for a box"))
+        else:
+            found.absent.append(None)
     found.xyxy, found.labels, found.scores, found.overruled = _columns(rows, 4)
     found.points, found.point_labels, found.point_scores, found.point_overruled = _columns(rows, 2)
     found.problems = list(_in_characters(problems, data))
@@ -95,7 +102,7 @@ def _without_end(text: str, format: Format) -> str:
     while True:
         while end and text[end - 1].isspace():
             end -= 1
-        tag = next((tag for tag in format.ends if text.endswith(tag, 0, end)), None)
+        tag = next((tag for tag in format.facts.ends if text.endswith(tag, 0, end)), None)
         if not tag:
             return text[:end]
         end -= len(tag)
@@ -151,13 +158,14 @@ class _Ruler:
                     raise InputError(f"{name} must be (width, height), not {pair!r}")
                 for side in pair:
                     whole_number(f"each side of {name}", side, 1)
-        if size and not format.scale and not model_size:
+        scale = format.facts.scale
+        if size and not scale and not model_size:
             raise InputError(
                 f"{format.name} counts pixels of the picture as the model saw it: pass that "
                 "picture's width and height as model_size"
             )
-        self._units = (format.scale,) * 2 if format.scale else model_size
-        self._size, self._offset = size, format.offset
+        self._units = (scale, scale) if scale else model_size
+        self._size, self._offset = size, format.facts.offset
 
     def convert(self, box: tuple[int, ...]) -> tuple[float, ...]:
         if not self._size or not self._units:
@@ -185,6 +193,8 @@ class _Evidence:
             return "geometry", "the model's first choice was no valid box, so this one is made up"
         if element.label and "budget" in self._reasons(element.label[0], element.label[1] + 1):
             return "budget", "the budget cut the label short"
+        if not element.values and "budget" in self._reasons(0, element.end) and not element.label:
+            return "budget", "the budget had no room for a box"
         if "budget" in self._reasons(element.start, element.content or 0):
             return "budget", "the model wanted a new label, for which the budget had no room"
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
@@ -43,6 +44,14 @@ class Request:
 
     def prepare(self, model: Model) -> tuple[Prompt, State]:
         """The encoded prompt and the first state, or an error that says what is wrong."""
+        state = self.start(model)
+        images = self.images if isinstance(self.images, list | tuple) else [self.images]
+        prompt = model.encode(self.prompt, images)
+        self._check_context(model, prompt)
+        return prompt, state
+
+    def start(self, model: Model) -> State:
+        """The first state. It checks all that does not depend on the prompt."""
         whole_number("max_tokens", self.max_tokens, 1)
         real_number("tolerance", self.tolerance, 0, 1e6)
         if self.mode not in MODES:
@@ -51,13 +60,6 @@ class Request:
             raise InputError(f"mode {self.mode!r} needs a grammar, and a model that drafts blocks")
         if self.tolerance and self.mode != "verified":
             raise InputError('tolerance applies only to mode "verified"')
-        state = self._start(model)
-        images = self.images if isinstance(self.images, list | tuple) else [self.images]
-        prompt = model.encode(self.prompt, images)
-        self._check_context(model, prompt)
-        return prompt, state
-
-    def _start(self, model: Model) -> State:
         if self.grammar is None:
             return FreeState(model.vocabulary, self.max_tokens)
         if not isinstance(self.grammar, Automaton):
@@ -75,10 +77,24 @@ class Request:
             if model.context and self.keep_first > model.context - 2:
                 raise InputError(f"keep_first leaves no room in a context of {model.context:,}")
             return
-        spare = model.blocks.width - 1 if model.blocks and self.mode != "slow" else 0
-        if model.context and len(prompt.ids) + self.max_tokens + spare > model.context:
+        if self.max_tokens > room_for(model, prompt, drafts=self.mode != "slow"):
             raise InputError(
                 f"a prompt of {len(prompt.ids):,} tokens and max_tokens={self.max_tokens} do not "
                 f"fit the model's context of {model.context:,}; lower max_tokens, or pass "
                 "keep_first to let the context slide"
             )
+
+
+def room_for(model: Model, prompt: Prompt, *, drafts: bool = True) -> int:
+    """The longest answer that the model's context leaves after a prompt."""
+    if not model.context:
+        return sys.maxsize
+    room = (
+        model.context - len(prompt.ids) - (model.blocks.width - 1 if model.blocks and drafts else 0)
+    )
+    if room < 1:
+        raise InputError(
+            f"a prompt of {len(prompt.ids):,} tokens fills the model's context of "
+            f"{model.context:,}; shorten it, or pass keep_first to let the context slide"
+        )
+    return room

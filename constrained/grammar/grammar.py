@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, reduce
 from hashlib import sha256
 from os import PathLike
@@ -11,25 +12,43 @@ from typing import Any, Self
 
 import lark
 
-from constrained.errors import GrammarError, InputError, TextRejected, point_at
+from constrained.errors import (
+    GrammarError,
+    InputError,
+    TextRejected,
+    point_at,
+    real_number,
+    whole_number,
+)
 from constrained.files import read_text
 from constrained.grammar.loader import Definitions
+from constrained.grammar.notations import gbnf_as_lark, regex_as_lark
 from constrained.grammar.parser import END_OF_TEXT
 from constrained.grammar.reader import Reader, Readings, expectation, is_complete
 from constrained.grammar.regex import Memory
 from constrained.grammar.rules import Alt, Dot, Rules
-from constrained.grammar.scanner import BUILDING, Between, Boundary, trim_states
+from constrained.grammar.scanner import BUILDING, FREE, Between, Boundary, trim_states
 from constrained.grammar.terminal import Terminal
+
+MAX_IGNORED = 256  # each length of a run is a state of its own
 
 
 class Grammar:
     """A context-free grammar in Lark's notation.
 
     Its sentences are the texts that `Lark(text, lexer="dynamic_complete")` parses. `path` is
-    where the text came from; relative imports start there.
+    where the text came from; relative imports start there. `max_ignored` caps the characters in
+    a run of ignored text, for a model that loops on whitespace.
     """
 
-    def __init__(self, text: str, *, start: str = "start", path: str | None = None) -> None:
+    def __init__(
+        self,
+        text: str,
+        *,
+        start: str = "start",
+        path: str | None = None,
+        max_ignored: int | None = None,
+    ) -> None:
         if not isinstance(text, str):
             kind = type(text).__name__
             raise InputError(f"a grammar is Lark text, not {kind}; Grammar.from_file reads a path")
@@ -40,8 +59,11 @@ class Grammar:
             self.rules = Rules(self.bodies, start, inline=False)
         except RecursionError:
             raise GrammarError("the grammar nests its groups or imports too deeply") from None
-        self.terminals = definitions.terminals | definitions.ignored
-        self.ignored = tuple(definitions.ignored)
+        if max_ignored is not None:
+            whole_number("max_ignored", max_ignored, 0)
+            real_number("max_ignored", max_ignored, 0, MAX_IGNORED)
+        ignored = {name: replace(t, cap=max_ignored) for name, t in definitions.ignored.items()}
+        self.terminals, self.ignored = definitions.terminals | ignored, tuple(ignored)
 
     @cached_property
     def first_boundary(self) -> Boundary:
@@ -49,12 +71,35 @@ class Grammar:
         return Boundary.remembering(reduce(Memory.merged, memories, Memory()))
 
     @classmethod
-    def from_file(cls, path: str | PathLike[str], *, start: str = "start") -> Grammar:
+    def from_file(cls, path: str | PathLike[str], **options: Any) -> Grammar:
+        """Lark text, or GBNF if the name ends in .gbnf or .ebnf. `options` are the constructor's."""
         text = read_text(path)
         try:
-            return Grammar(text, start=start, path=str(path))
+            if str(path).lower().endswith((".gbnf", ".ebnf")):
+                return Grammar.from_gbnf(text, **options)
+            return Grammar(text, path=str(path), **options)
         except GrammarError as error:
             raise GrammarError(f"{path}: {error}") from None
+
+    @classmethod
+    def from_gbnf(cls, text: str, *, start: str = "root") -> Grammar:
+        """From llama.cpp's notation. The grammar's `text` is its translation to Lark."""
+        return Grammar(gbnf_as_lark(text.removeprefix("\ufeff"), start))
+
+    @classmethod
+    def from_regex(cls, pattern: str) -> Grammar:
+        """The texts that `re.fullmatch` matches."""
+        terminal = Terminal(pattern, is_whole=True)
+        try:
+            with BUILDING:
+                terminal.begin(FREE)
+        except GrammarError as error:
+            raise GrammarError(f"the pattern {error}") from None
+        except RecursionError:
+            raise GrammarError("the pattern nests its groups too deeply") from None
+        grammar = Grammar(regex_as_lark(pattern))
+        grammar.terminals = {"MATCH": terminal}  # the same language as the text's, and quicker
+        return grammar
 
     def check(self, text: str) -> None:
         """Raise TextRejected, pointing at the fault, unless the text is a sentence."""

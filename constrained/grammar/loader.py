@@ -85,7 +85,8 @@ class Definitions:
             raise GrammarError(f"the grammar has no rule {start!r} to start from")
         named = self._compile_terminals(loaded.term_defs)
         self._patterns = {str(terminal.name): terminal.pattern for terminal in named}
-        self._names = {pattern: name for name, pattern in self._patterns.items()}
+        # Unlike in Lark, a literal never takes a named terminal's name: a name can be a role.
+        self._names: dict[Pattern, str] = {}
         for name in loaded.ignore:
             self.ignored[f"%ignore {name}"] = self._terminal(name, is_ignored=True)
         self._waiting: dict[str, tuple[str, tuple[str, ...]]] = {}

@@ -73,9 +73,13 @@ _REFUSED = {
 
 
 class Regex:
-    """A compiled pattern, and the facts about it that decide how it is scanned."""
+    """A compiled pattern, and the facts about it that decide how it is scanned.
 
-    def __init__(self, source: str) -> None:
+    If it `is_whole` it is read as by `re.fullmatch`: no branch gives way to an earlier one.
+    """
+
+    def __init__(self, source: str, is_whole: bool = False) -> None:
+        self.is_whole = is_whole
         self.memory = Memory()
         self.looks_ahead = False
         self.is_narrow = True  # no class and no repeat: the pattern lists its strings
@@ -85,7 +89,7 @@ class Regex:
             tree = _parser.parse(source)
         except (re.error, OverflowError) as error:
             raise GrammarError(f"is not a valid regular expression: {error}") from None
-        if tree.getwidth()[0] == 0:
+        if tree.getwidth()[0] == 0 and not is_whole:
             raise GrammarError("can match the empty text, which Lark does not allow")
         self.start = self._sequence(tree, MATCH, tree.state.flags)
         self.looks_before_start = self.memory.depth > 0 and self._reads_before_start()

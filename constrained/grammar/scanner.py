@@ -117,8 +117,9 @@ class Boundary(Scanner):
     As a scanner it reads that text, and arrives at FREE once nothing is left to check.
     """
 
-    def __init__(self, watches: frozenset[Watch]) -> None:
+    def __init__(self, watches: frozenset[Watch], ignored: int = 0) -> None:
         self.watches = watches
+        self.ignored = ignored  # characters of ignored text just before here, if they are capped
         self.can_end_text = all(nfa.hold_at_end(watch.claims) for watch in watches)
         self.behind = next((watch.behind for watch in watches if not watch.claims), ())
 
@@ -195,7 +196,7 @@ class Matching(Scanner):
     ) -> None:
         self._regex, self._longest, self._threads, self._behind = regex, longest, threads, behind
         self.is_narrow = regex.is_narrow
-        if not longest and not regex.memory.depth:
+        if not longest and not regex.memory.depth and not regex.looks_ahead:
             self.distance = min(node.distance for node, _ in threads)
         ends = []
         for i, (node, own) in enumerate(threads):
@@ -211,9 +212,11 @@ class Matching(Scanner):
         cls, regex: Regex, longest: bool, threads: list[Thread], behind: Behind
     ) -> Matching | None:
         for i, (node, claims) in enumerate(threads):
-            if node.kind is Kind.MATCH and not claims:
+            if node.kind is Kind.MATCH and not claims and not regex.is_whole:
                 del threads[i + 1 :]  # `re` would never come back for these
                 break
+        if regex.is_whole:
+            threads = [thread for thread in threads if thread[0] is not nfa.MATCHED_EARLIER]
         while threads and threads[-1][0] is nfa.MATCHED_EARLIER:
             threads.pop()
         return cls.of(regex, longest, tuple(threads), behind) if threads else None
@@ -244,6 +247,21 @@ class Watched(Scanner):
         pairs = {b: (state, watching[b]) for b, state in self._inner.moves.items() if b in watching}
         states = {pair: self.begin(*pair) for pair in set(pairs.values())}
         return {byte: states[pair] for byte, pair in pairs.items()}
+
+
+class Capped(Scanner):
+    """An ignored terminal, `used` characters into a run that may have `most`."""
+
+    def __init__(self, inner: Scanner, used: int, most: int) -> None:
+        self._inner, self._used, self._most = inner, used, most
+        self.ends = tuple(Boundary.of(end.watches, used) for end in inner.ends)
+
+    def _moves(self) -> dict[int, Scanner]:
+        return {
+            byte: Capped.of(target, used, self._most)
+            for byte, target in self._inner.moves.items()
+            if (used := self._used + (byte & 0xC0 != 0x80)) <= self._most
+        }
 
 
 class Except(Scanner):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ class FunctionModel:
     """`next_logits` takes prefixes, prompt included, and gives one row of logits for each.
 
     `next_block` gives `blocks.width` rows for each. A `name` is the fingerprint in saved tries;
-    without one, a trie is checked against the model's first logits.
+    without one, a trie is checked against the model's first logits. The function knows of a
+    picture only through `see`, which turns a Pillow image into ids to stand before the prompt.
     """
 
     def __init__(
@@ -32,19 +34,24 @@ class FunctionModel:
         context: int | None = None,
         next_block: Function | None = None,
         blocks: BlockShape | None = None,
+        see: Callable[[Any], Sequence[int]] = lambda picture: (),
     ) -> None:
         if (next_block is None) != (blocks is None):
             raise InputError("next_block and blocks go together")
         self.next_logits, self.next_block, self.vocabulary = next_logits, next_block, vocabulary
-        self.fingerprint, self.context, self.blocks = name, context, blocks
+        self.fingerprint, self.context, self.blocks, self.see = name, context, blocks, see
 
     def encode(self, prompt: PromptLike, images: Sequence[Any] = ()) -> Prompt:
-        if images:
-            raise InputError("a FunctionModel takes no pictures")
         if isinstance(prompt, Prompt):
             return prompt
         ids = self.vocabulary.encode(prompt) if isinstance(prompt, str) else prompt
-        return Prompt(token_ids(ids, len(self.vocabulary)))
+        if not images:
+            return Prompt(token_ids(ids, len(self.vocabulary)))
+        from constrained.pictures import open_picture
+
+        pictures = list(map(open_picture, images))
+        seen = token_ids(chain(*map(self.see, pictures)), len(self.vocabulary))
+        return Prompt(seen + token_ids(ids, len(self.vocabulary)), model_size=pictures[0].size)
 
     def new_cache(self) -> _Lists:
         return _Lists(self)

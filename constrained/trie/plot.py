@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from constrained.errors import ConstrainedError
+from constrained.errors import optional_import
 from constrained.trie.node import TrieNode
 from constrained.trie.trie import Trie
 
@@ -16,16 +16,12 @@ def plot_trie(trie: Trie, axes: Any = None, *, limit: int = 80) -> Any:
     An edge is as thick as its share of the mass. A node's colour is its bound; an unexplored one
     is hollow, and an end is a square.
     """
-    try:
-        from matplotlib.colors import Normalize
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ConstrainedError(f'{error}: install the extra, with pip install ".[plot]"') from None
+    figures, colors = (optional_import(f"matplotlib.{m}", "plot") for m in ("figure", "colors"))
     places = _layout(list(trie.walk(limit)))
     if axes is None:
         depth, rows = (max(values) + 1 for values in zip(*places.values(), strict=True))
         size = min(3 + 0.9 * depth, 40), min(1.5 + 0.32 * rows, 40)
-        axes = Figure(figsize=size, layout="constrained").add_subplot()
+        axes = figures.Figure(figsize=size, layout="constrained").add_subplot()
     shares = {trie.root: 1.0}
     for node, (x, y) in places.items():
         if parent := node.parent:
@@ -41,7 +37,7 @@ def plot_trie(trie: Trie, axes: Any = None, *, limit: int = 80) -> Any:
         [places[node][0] for node in logs],
         [places[node][1] for node in logs],
         c=[max(value, lowest) for value in logs.values()],
-        norm=Normalize(lowest, 0),
+        norm=colors.Normalize(lowest, 0),
     )
     for is_end, marker, face in (True, "s", "black"), (False, "o", "white"):
         leaves = [places[n] for n in places if not n.is_expanded and n.is_end == is_end]

@@ -1,0 +1,184 @@
+"""The commands for boxes: detect and export."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import constrained
+from constrained.cli import options as shared
+from constrained.errors import InputError, whole_number
+from constrained.files import check_new
+from constrained.progress import Progress
+
+if TYPE_CHECKING:
+    from constrained import Detections
+    from constrained.boxes.records import Record
+    from constrained.boxes.sources import Item
+
+SOME_FAILED = 1
+_DETECTOR = (
+    *("labels", "task", "prompt", "format", "kinds", "max_boxes", "max_tokens"),
+    *("mode", "tolerance", "stop_runaways", "allow_absent"),
+)
+_FILTERS = "min_score", "min_area", "max_area", "suppress"
+
+
+def add_commands(commands: Any) -> None:
+    parser = shared.add_command(commands, "detect", detect)
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="a picture, a folder or a .jsonl manifest")
+    add("--labels", nargs="+", help="the categories or phrases to look for")
+    add("--task", help="which of the format's prompts to use, such as phrase, text or point")
+    add("--prompt", help="a prompt of your own")
+    add("--format", help="a box format's name or file; by default the model's")
+    add("--kinds", nargs="+", choices=["box", "point"])
+    for name in "--max-boxes", "--max-tokens", "--tolerance":
+        add(name, type=int, metavar="N")
+    add("--mode", choices=shared.MODES)
+    add("--allow-runaways", dest="stop_runaways", action="store_const", const=False)
+    add("--no-absent", dest="allow_absent", action="store_const", const=False, help="force a box")
+    add("-o", "--output", type=Path, metavar="FILE", help="JSON Lines to write, or to resume")
+    add("--retry-failed", action="store_true", help="on resuming, try failed pictures again")
+    add("--json", action="store_true", help="print JSON Lines")
+    add("--batch-size", type=int, default=8, metavar="N", help="(8)")
+    add("--ray", type=int, metavar="WORKERS", help="run on Ray Data, with a model a worker")
+    _add_finishing(parser)
+    shared.add_model(parser, "Greedy, unless one of these is given.")
+
+    parser = shared.add_command(commands, "export", export)
+    add = parser.add_argument
+    add("results", type=Path, metavar="RESULTS", help="what detect wrote with --output")
+    for name, kind in ("--coco", "FILE"), ("--yolo", "FOLDER"), ("--jsonl", "FILE"):
+        add(name, type=Path, metavar=kind)
+    add("--classes", nargs="+", help="the labels in the order to number them; sorted by default")
+    add("--root", metavar="FOLDER", help="where the pictures' names start")
+    _add_finishing(parser)
+
+
+def _add_finishing(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("filtering and drawing").add_argument
+    add("--min-score", type=float, metavar="P")
+    add("--min-area", type=float, metavar="SHARE")
+    add("--max-area", type=float, metavar="SHARE", help="0.98 drops a whole-picture box")
+    add("--suppress", type=float, metavar="IOU", help="drop boxes that overlap a better one")
+    add("--draw", type=Path, metavar="PATH", help="a .png or .jpg for one picture, or a folder")
+    add("--font", metavar="FILE", help="a TrueType font, for labels in other scripts")
+
+
+def _refine(found: Detections, suppress: float | None = None, **limits: float) -> Detections:
+    found = found.filter(**limits)
+    return found if suppress is None else found.suppress(suppress)
+
+
+def detect(options: Namespace) -> int:
+    """Find boxes or points in pictures."""
+    from constrained.boxes.drawing import Gallery
+    from constrained.boxes.journal import open_journal
+    from constrained.boxes.records import to_detections
+    from constrained.boxes.sources import list_items
+
+    items = list_items(options.inputs, skip=options.draw)
+    images = [item.image for item in items]
+    gallery = options.draw and Gallery(options.draw, images, options.font)
+    path, settings = options.output, _settings(options)
+    with open_journal(path, settings, retry=options.retry_failed) if path else nullcontext() as log:
+        waiting = [item for item in items if item not in log.done] if log else items
+        done, failed = len(items) - len(waiting), log.failed if log else 0
+        progress = Progress(lambda: f"{done:,} of {len(items):,} pictures", enabled=bool(log))
+        for record in _records(options, waiting):
+            if "error" in record:
+                shared.note(f"constrained: {_failure(record)}")
+            elif gallery:
+                gallery.add(record["image"], to_detections(record))
+            if log:
+                log.write(record)
+            if options.json or not log:
+                _print(record, options.json)
+            done, failed = done + 1, failed + ("error" in record)
+            progress.tick()
+        progress.close()
+    if path:
+        shared.note(f"{path}: {done:,} pictures, {len(waiting):,} new, {failed:,} failed")
+    return SOME_FAILED if failed else 0
+
+
+def _failure(record: Record) -> str:
+    error, image = str(record["error"]), record["image"]
+    return error if image in error else f"{image}: {error}"
+
+
+def _settings(options: Namespace) -> dict[str, Any]:
+    """What decides the results, so that a resumed job can tell that it is the same."""
+    from constrained.boxes.formats import load_format
+
+    settings = shared.given(options, *_DETECTOR, *_FILTERS)
+    if options.format:
+        format = load_format(options.format)
+        if Path(options.format).is_file():
+            settings["format"] = [format.name, format.grammar.text]
+    return shared.model_settings(options) | settings | shared.sampling_settings(options)
+
+
+def _records(options: Namespace, items: Sequence[Item]) -> Iterator[Record]:
+    from constrained.boxes.job import Plan, Worker
+
+    refine = partial(_refine, **shared.given(options, *_FILTERS))
+    refine(constrained.Detections(size=(1, 1)))  # a bad limit fails before the model loads
+    settings = shared.given(options, *_DETECTOR)
+    settings["sampling"] = shared.read_sampling(options)
+    if options.format and Path(options.format).is_file():
+        settings["format"] = Path(options.format).resolve()
+    whole_number("--batch-size", options.batch_size, 1)
+    if not items:
+        return iter(())
+    plan = Plan(shared.model_loader(options), settings, refine, options.batch_size)
+    if options.ray is None:
+        return Worker(plan).records(items)
+    from constrained.integrations.ray_data import records_on_ray
+
+    whole_number("--ray", options.ray, 1)
+    return records_on_ray(plan, items, options.ray)
+
+
+def _print(record: Record, as_json: bool) -> None:
+    from constrained.boxes.records import to_line
+
+    if as_json:
+        print(to_line(record).decode(), end="", flush=True)
+    elif "error" not in record:
+        print(f"{record['image']}: ended by {record['finish_reason']}")
+        for kind, rows, key in ("box", record["boxes"], "xyxy"), ("point", record["points"], "xy"):
+            for row in rows:
+                place = " ".join(f"{value:7.1f}" for value in row[key])
+                label = shared.one_line(row["label"] or "")
+                print(f"  {kind:7} {place}  score {row['score']:.2f}  {label}")
+        for label in record["absent"]:
+            print(f"  absent  {shared.one_line(label or '')}")
+        for problem in record["problems"]:
+            print("  problem at {position}, {kind}: {message}: {text!r}".format(**problem))
+
+
+def export(options: Namespace) -> None:
+    """Filter the results of detect, and write them as COCO, YOLO or drawings."""
+    from constrained.boxes.drawing import Gallery
+
+    targets = shared.given(options, "coco", "yolo", "jsonl")
+    if not targets and not options.draw:
+        raise InputError("export needs --coco, --yolo, --jsonl or --draw")
+    for path in targets.values():
+        check_new(path)
+    limits = shared.given(options, *_FILTERS)
+    loaded = constrained.load_detections(options.results)
+    if not loaded:
+        raise InputError(f"{options.results} holds no results, or only failures")
+    results = {image: _refine(found, **limits) for image, found in loaded.items()}
+    gallery = options.draw and Gallery(options.draw, list(results), options.font)
+    for format, path in targets.items():
+        constrained.export(results, path, format, classes=options.classes, root=options.root)
+    for image, found in results.items() if gallery else ():
+        gallery.add(image, found)

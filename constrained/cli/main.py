@@ -1,0 +1,40 @@
+"""The command line's entry. Each command imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+import io
+import os
+import signal
+import sys
+from argparse import ArgumentParser
+from collections.abc import Sequence
+
+from constrained.cli import boxes, text, tries
+from constrained.errors import ConstrainedError, TextRejected
+
+REJECTED, FAILED, INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = ArgumentParser(prog="constrained", description="Grammar-constrained decoding.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in boxes, text, tries:
+        module.add_commands(commands)
+    options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # it saves, as Ctrl-C does
+    try:
+        return int(options.run(options) or 0)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (ConstrainedError, OSError) as error:
+        print(f"constrained: {error}", file=sys.stderr)
+        return REJECTED if isinstance(error, TextRejected) else FAILED
+    except KeyboardInterrupt:
+        print("constrained: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, usual)

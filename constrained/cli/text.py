@@ -1,0 +1,143 @@
+"""The commands for text: check, generate and sample."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import constrained
+from constrained.cli import options as shared
+from constrained.errors import InputError, SamplingError, TextRejected
+from constrained.files import check_writable, read_text
+
+if TYPE_CHECKING:
+    from constrained import Grammar
+    from constrained.models.transformers_model import TransformersModel
+
+
+def add_commands(commands: Any) -> None:
+    parser = shared.add_command(commands, "generate", generate)
+    _add_task(parser, "Greedy, unless one of these is given.")
+    parser.add_argument("--beams", type=int, metavar="N", help="beam search of this width")
+    parser.add_argument("--mode", choices=shared.MODES, default="slow")
+
+    parser = shared.add_command(commands, "sample", sample)
+    _add_task(parser, "These act on the unmasked logits.")
+    parser.add_argument("-n", "--n", type=int, default=10, help="how many samples (10)")
+    methods = "exact", "asap", "masked", "rejection", "smc", "mcmc"
+    parser.add_argument("--method", choices=methods, default="exact")
+    parser.add_argument("--distinct", action="store_true", help="without replacement")
+    parser.add_argument("--trie", type=Path, metavar="FILE", help="resume from it, and save to it")
+    for name in "--steps", "--max-attempts", "--batch-size":
+        parser.add_argument(name, type=int, metavar="N")
+
+    parser = shared.add_command(commands, "check", check)
+    parser.add_argument("grammar", metavar="FILE", help="a grammar file, or a built-in name")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("text", nargs="?", metavar="TEXT")
+    source.add_argument("--file", help="a file that holds the text")
+    shared.add_grammar_settings(parser)
+
+
+def _add_task(parser: ArgumentParser, default_sampling: str) -> None:
+    parser.add_argument("prompt", metavar="PROMPT", help="a user's message, for a chat model")
+    parser.add_argument("--raw", action="store_true", help="apply no chat template")
+    parser.add_argument("--image", action="append", default=[], metavar="FILE")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--grammar", metavar="FILE", help="Lark, GBNF or a built-in name")
+    source.add_argument("--regex", metavar="PATTERN")
+    shared.add_grammar_settings(parser)
+    parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="(256)")
+    parser.add_argument("--json", action="store_true", help="print JSON Lines")
+    shared.add_model(parser, default_sampling)
+
+
+def _grammar(options: Namespace) -> Grammar | None:
+    if options.grammar:
+        return shared.read_grammar(options.grammar, options)
+    if shared.given(options, "start", "max_ignored", "labels"):
+        raise InputError("--start, --max-ignored and --labels need --grammar")
+    return None if options.regex is None else constrained.Grammar.from_regex(options.regex)
+
+
+def _prompt(model: TransformersModel, options: Namespace) -> Any:
+    is_chat = model.has_chat_template and not options.raw
+    prompt = [{"role": "user", "content": options.prompt}] if is_chat else options.prompt
+    return model.encode(prompt, options.image)
+
+
+def check(options: Namespace) -> None:
+    """Validate a grammar, or a text against it."""
+    grammar = shared.read_grammar(options.grammar, options)
+    if options.file:
+        text = read_text(options.file)
+        try:
+            grammar.check(text)
+        except TextRejected:  # an editor adds a last line break, which is seldom meant
+            grammar.check(text.removesuffix("\n"))
+    elif options.text is not None:
+        grammar.check(options.text)
+    print(f"the {'text' if options.file or options.text is not None else 'grammar'} is valid")
+
+
+def generate(options: Namespace) -> None:
+    """Write one answer under a grammar."""
+    grammar, sampling = _grammar(options), shared.read_sampling(options)
+    if options.beams is not None and (sampling or options.mode != "slow"):
+        raise InputError("--beams takes no sampling options and no --mode")
+    model = shared.model_loader(options)()
+    prompt, budget = _prompt(model, options), options.max_tokens
+    if options.beams is not None:
+        beams = constrained.beam_search(
+            model, prompt, grammar, width=options.beams, max_tokens=budget
+        )
+        shared.print_results(beams, options.json)
+        return
+    request = constrained.Request(
+        prompt, grammar, max_tokens=budget, sampling=sampling, mode=options.mode
+    )
+    for _, text, result in constrained.Engine(model).stream([request]):
+        if result and result.error:
+            raise result.error
+        if not options.json:
+            print(text, end="\n" if result else "", flush=True)
+        elif result:
+            shared.print_results([result], as_json=True)
+        if result and result.finish_reason != "stop":
+            shared.note(f"the answer was ended by the rule on {result.finish_reason}")
+
+
+def sample(options: Namespace) -> None:
+    """Draw answers from the model's own distribution, given the grammar."""
+    grammar, sampling, path = _grammar(options), shared.read_sampling(options), options.trie
+    if grammar is None:
+        raise InputError("sample needs --grammar or --regex")
+    trie = constrained.Trie.load(path) if path and path.exists() else constrained.Trie()
+    if path:
+        check_writable(path)
+    model, before = shared.model_loader(options)(), (len(trie), trie.root.log_bound)
+    settings = shared.given(options, "method", "distinct", "steps", "max_attempts", "batch_size")
+    try:
+        samples = constrained.sample(
+            model,
+            _prompt(model, options),
+            grammar,
+            n=options.n,
+            max_tokens=options.max_tokens,
+            sampling=sampling,
+            trie=trie,
+            **settings,
+        )
+    except (SamplingError, KeyboardInterrupt) as stop:
+        shared.print_results(getattr(stop, "results", ()), options.json)
+        raise
+    finally:
+        if path and (len(trie), trie.root.log_bound) != before:
+            trie.save(path)
+            shared.note(f"saved {len(trie):,} nodes to {path}")
+    shared.print_results(samples, options.json or options.method == "smc")  # it has weights
+    shared.note(
+        f"{len(samples):,} samples, {samples.acceptance:.1%} accepted, "
+        f"{samples.passes:,} model calls"
+    )

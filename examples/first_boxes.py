@@ -1,0 +1,32 @@
+"""One picture and one prompt, without and with the grammar.
+
+SmolVLM is not trained to locate. The grammar makes its answer valid, not accurate.
+"""
+
+from pathlib import Path
+
+from constrained import detect, draw, generate, load_model, parse_boxes
+
+picture, labels = Path(__file__).with_name("house.png"), ["house", "tree", "sun"]
+prompt = (
+    "Locate the house, the tree and the sun. Write each as "
+    "<ref>name</ref><box><x1><y1><x2><y2></box>, with coordinates from 0 to 1000."
+)
+# The picture is small, so it need not be cut into tiles.
+options = {"do_image_splitting": False}
+model = load_model("HuggingFaceTB/SmolVLM-256M-Instruct", processor_options=options)
+
+[free] = generate(model, [prompt], None, images=[picture], max_tokens=60)
+print(f"Without the grammar:\n  {free.text!r}")
+print(f"  valid boxes: {len(parse_boxes(free))}")
+
+[found] = detect(model, [picture], labels=labels, prompt=prompt, max_boxes=3, max_tokens=120)
+print(f"With the grammar:\n  {found.text!r}\n  valid boxes: {len(found)}")
+for label, box, score in zip(found.labels, found.xyxy, found.scores, strict=True):
+    print(f"  {label}: {box.round().tolist()}, score {score:.2g}")
+for problem in found.problems:
+    print(f"  left out {problem.text}: {problem.message}")
+
+Path("out").mkdir(exist_ok=True)
+draw(found, picture).save("out/house.png")
+print("Drawn to out/house.png. This small model is not trained to locate: its boxes are guesses.")
