@@ -67,7 +67,7 @@ def check_writable(path: Path) -> None:
 def relative_names(paths: Iterable[Any], root: str | PathLike[str] | None = None) -> list[str]:
     """From `root`, or else from the folder that holds them all."""
     whole = [Path(os.path.abspath(path)) for path in paths]
-    base = os.path.abspath(root or os.path.commonpath([path.parent for path in whole] or ["."]))
+    base = os.path.abspath(root or os.path.commonpath([path.parent for path in whole] or [Path()]))
     if outside := [path for path in whole if not path.is_relative_to(base)]:
         raise InputError(f"{outside[0]} is not under {base}")
     return [path.relative_to(base).as_posix() for path in whole]

@@ -152,7 +152,8 @@ def _with_asked_labels(found: Detections, labels: list[str]) -> Detections:
     if found.absent == [None] and not len(found) + len(found.points):
         found.absent = [*labels]
     if len(labels) == 1:
-        found.labels, found.point_labels = labels * len(found), labels * len(found.points)
+        found.labels = [labels[0]] * len(found)
+        found.point_labels = [labels[0]] * len(found.points)
     return found
 
 

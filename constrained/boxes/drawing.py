@@ -36,7 +36,7 @@ def draw(
     if tuple(found.size) != image.size:
         raise InputError(f"these detections are for a picture of {found.size}, not {image.size}")
     pen, line = ImageDraw.Draw(image), max(round(max(image.size) / 320), 1)
-    face = _font(font, max(6 * line, 11))
+    face = _font(str(font) if font else None, max(6 * line, 11))
     dots = [[x - 2 * line, y - 2 * line, x + 2 * line, y + 2 * line] for x, y in found.points]
     shapes = [*found.xyxy.tolist(), *dots]
     labels, scores = found.labels + found.point_labels, [*found.scores, *found.point_scores]
@@ -99,7 +99,7 @@ def _colour(label: str | None) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=16)
-def _font(path: str | PathLike[str] | None, size: int) -> ImageFont.FreeTypeFont:
+def _font(path: str | None, size: int) -> ImageFont.FreeTypeFont:
     try:
         font = ImageFont.truetype(path, size) if path else ImageFont.load_default(size)
     except OSError as error:

@@ -70,9 +70,9 @@ def _add_finishing(parser: ArgumentParser) -> None:
     add("--font", metavar="FILE", help="a TrueType font, for labels in other scripts")
 
 
-def _refine(found: Detections, suppress: float | None = None, **limits: float) -> Detections:
-    found = found.filter(**limits)
-    return found if suppress is None else found.suppress(suppress)
+def _refine(limits: dict[str, float], found: Detections) -> Detections:
+    found = found.filter(**{name: limits[name] for name in limits.keys() - {"suppress"}})
+    return found.suppress(limits["suppress"]) if "suppress" in limits else found
 
 
 def detect(options: Namespace) -> int:
@@ -127,7 +127,7 @@ def _settings(options: Namespace) -> dict[str, Any]:
 def _records(options: Namespace, items: Sequence[Item]) -> Iterator[Record]:
     from constrained.boxes.job import Plan, Worker
 
-    refine = partial(_refine, **shared.given(options, *_FILTERS))
+    refine = partial(_refine, shared.given(options, *_FILTERS))
     refine(constrained.Detections(size=(1, 1)))  # a bad limit fails before the model loads
     settings = shared.given(options, *_DETECTOR)
     settings["sampling"] = shared.read_sampling(options)
@@ -176,7 +176,7 @@ def export(options: Namespace) -> None:
     loaded = constrained.load_detections(options.results)
     if not loaded:
         raise InputError(f"{options.results} holds no results, or only failures")
-    results = {image: _refine(found, **limits) for image, found in loaded.items()}
+    results = {image: _refine(limits, found) for image, found in loaded.items()}
     gallery = options.draw and Gallery(options.draw, list(results), options.font)
     for format, path in targets.items():
         constrained.export(results, path, format, classes=options.classes, root=options.root)

@@ -72,7 +72,7 @@ class Grammar:
 
     @classmethod
     def from_file(cls, path: str | PathLike[str], **options: Any) -> Grammar:
-        """Lark text, or GBNF if the name ends in .gbnf or .ebnf. `options` are the constructor's."""
+        """Lark text, or GBNF if the name ends in .gbnf or .ebnf. Options are the constructor's."""
         text = read_text(path)
         try:
             if str(path).lower().endswith((".gbnf", ".ebnf")):

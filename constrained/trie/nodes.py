@@ -174,4 +174,5 @@ def _among(ids: Ints, tokens: Array) -> Array:
     """Those tokens that are in the sorted `ids`."""
     if not len(ids):
         return NOTHING
-    return tokens[ids.take(ids.searchsorted(tokens), mode="clip") == tokens]
+    found: Array = tokens[ids.take(ids.searchsorted(tokens), mode="clip") == tokens]
+    return found
