@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from constrained.automaton.arrays import Array, Ints, grouped, ranges
 from constrained.grammar.scanner import Scanner
 
 FEW = 150  # nodes that Python visits in the time that numpy needs to set out
+WIDE = 16  # bytes that a state reads, from which on it counts as reading a class
 
 Visits = Iterator[tuple[Scanner, Sequence[int] | Ints]]
 
@@ -137,9 +139,11 @@ class TokenTrie:
         targets, stack = set(), [(0, start)]
         while stack:
             node, state = stack.pop()
+            is_wide = len(state.moves) >= WIDE
             for target, group in state.fan.items():
-                children = [c for byte in group if (c := self.child(node, byte)) > 0]
-                if len(state.moves) > 64:
+                found = (c for byte in group if (c := self.child(node, byte)) > 0)
+                children = list(islice(found, WIDE if is_wide else None))
+                if is_wide:
                     children = [c for c in children if self.own[c]][:1] or children[:1]
                 stack += ((child, target) for child in children)
                 if any(self.own[child] for child in children):

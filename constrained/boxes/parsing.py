@@ -15,7 +15,7 @@ from constrained.automaton.result import Result
 from constrained.boxes.detections import Detections, Problem
 from constrained.boxes.elements import Cutter, Element, Fault
 from constrained.boxes.formats import Format, load_format
-from constrained.boxes.geometry import REPEAT_LIMIT, RUN_LIMIT, RUN_OVERLAP, overlap
+from constrained.boxes.geometry import REPEAT_LIMIT, RUN_LIMIT, RUN_OVERLAP, Box, overlap
 from constrained.boxes.language import box_grammar, label_list
 from constrained.errors import InputError, whole_number
 
@@ -136,13 +136,14 @@ def _columns(rows: list[_Row], width: int) -> tuple[Any, list[str | None], Any, 
 
 def _repeats(elements: list[Element]) -> Iterator[int]:
     """The elements of a runaway, all but the first of each run or repeated group."""
-    stuck = None  # a runaway's last box; under the next label it is still that runaway
-    for i, (_, box, run, *_) in enumerate(element.tally for element in elements):
+    stuck: Box | None = None  # a runaway's last box: if it comes back, it is still that runaway
+    stuck_label, stuck_at = b"", 0
+    for i, (label, box, run, *_) in enumerate(element.tally for element in elements):
         if box and run == RUN_LIMIT:
             yield from range(i - RUN_LIMIT + 2, i)
-        goes_on = box and (run >= RUN_LIMIT or (stuck and overlap(box, stuck) >= RUN_OVERLAP))
-        stuck = box if goes_on else None
-        if goes_on:
+        is_back = box and stuck and overlap(box, stuck) >= RUN_OVERLAP
+        if (box and run >= RUN_LIMIT) or (is_back and (label == stuck_label or i == stuck_at + 1)):
+            stuck, stuck_label, stuck_at = box, label, i
             yield i
     copies: dict[int, list[list[int]]] = {}
     for _, members in groupby(range(len(elements)), lambda i: elements[i].label):

@@ -80,11 +80,12 @@ def _connected() -> Iterator[Any]:
             return
         if is_local:
             # Even with usage reports off, a new Ray asks the clouds' metadata addresses where it
-            # runs, unless it finds this file. So it gets a home of its own, and workers get ours.
+            # runs, unless it finds this file. So it gets a home of its own, with our caches.
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-            ours = {"env_vars": {"HOME": str(Path.home())}}
-            with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
-                ray.init("local", include_dashboard=False, runtime_env=ours, logging_level="error")
+            caches = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+            places = {"HOME": home, "XDG_CACHE_HOME": caches, "PYTHONUSERBASE": site.getuserbase()}
+            with _environment(places):
+                ray.init("local", include_dashboard=False, logging_level="error")
         else:
             ray.init(logging_level="error")
         try:
