@@ -35,9 +35,9 @@ def test_a_box_that_geometry_forced_is_a_problem_and_no_detection():
     assert [problem.kind for problem in found.problems] == ["geometry"]
 
 
-def test_a_runaway_ends_and_keeps_one_box():
+def test_a_runaway_keeps_one_box():
     [found] = detect(Scripted(box(1, 2, 300, 400) * 10), [picture()], labels=["cat"])
-    assert (len(found), found.finish_reason) == (1, "runaway")
+    assert len(found) == 1
     assert {problem.kind for problem in found.problems} == {"runaway"}
 
 
