@@ -45,8 +45,8 @@ class Format:
         used = self.grammar.rules.terminals
         if missing := [name for name in (*CORNERS, LABEL) if name not in used]:
             raise GrammarError(f"a box format needs the terminal {missing[0]}")
-        if "box" not in self.grammar.bodies or not self.grammar.rules.is_inlined:
-            raise GrammarError("a box format needs a rule named box, and no recursive rule")
+        if "box" not in self.grammar.bodies or any(dot.calls for dot in self.grammar.rules.dots):
+            raise GrammarError("a box format needs a rule named box, and no rule that nests")
         self.kinds = tuple(kind for kind in KINDS if kind in self.grammar.bodies)
         in_box = list(self._terminals_of("box"))
         self.order = tuple(dict.fromkeys(name for name in in_box if name in CORNERS))
@@ -90,12 +90,15 @@ class Format:
                 "after a box, some text commits the answer to another box: name that terminal MORE"
             )
 
-    def _terminals_of(self, symbol: str) -> Iterator[str]:
-        if symbol not in self.grammar.bodies:
-            yield symbol
-            return
-        for inner in symbols(self.grammar.bodies[symbol]):
-            yield from self._terminals_of(inner)
+    def _terminals_of(self, rule: str) -> Iterator[str]:
+        """In the order in which they are written."""
+        seen, stack, bodies = set(), [rule], self.grammar.bodies
+        while stack:
+            if (symbol := stack.pop()) not in bodies:
+                yield symbol
+            elif symbol not in seen:
+                seen.add(symbol)
+                stack += reversed([*symbols(bodies[symbol])])
 
     @cached_property
     def resume_dots(self) -> list[Dot]:

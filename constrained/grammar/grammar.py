@@ -150,7 +150,7 @@ class Grammar:
     def __getstate__(self) -> dict[str, Any]:
         # Compiled rules and boundaries are interned per process, so they are made anew.
         kept = {k: v for k, v in vars(self).items() if k not in ("_lark", "first_boundary")}
-        return kept | {"rules": self.rules.is_inlined}
+        return kept | {"rules": self.rules.inline}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -12,7 +12,11 @@ from constrained.grammar.rules import Dot, Rule
 
 
 class Continuation:
-    """What follows a rule in progress: the items that resume when it ends."""
+    """What follows a rule in progress: the items that resume when it ends.
+
+    Those are its `callers` if it has no `rule`. Otherwise they are worked out from the items that
+    predicted the rule, which lets a left-recursive rule be among its own callers.
+    """
 
     __slots__ = ("callers", "rule")
 
@@ -60,7 +64,7 @@ class Parser:
     def __init__(self) -> None:
         self._shapes: dict[frozenset[Dot], Shape] = {}
         self._columns: dict[tuple[frozenset[Item], Continuation | None], Column] = {}
-        self._continuations: dict[tuple[Rule, frozenset[Item]], Continuation] = {}
+        self._continuations: dict[tuple[Rule | None, frozenset[Item]], Continuation] = {}
         self._returns: dict[Continuation, list[Item]] = {}
         self._after: dict[tuple[Column, str], Column] = {}
         self.size = 0  # items held
@@ -75,7 +79,7 @@ class Parser:
                 items.add(item)
             if dot.is_final and continuation not in ended:
                 ended.add(continuation)
-                if continuation.rule is None:
+                if not continuation.callers:
                     outermost = continuation
                 stack += self.returns(continuation)
         key = frozenset(items), outermost
@@ -101,8 +105,8 @@ class Parser:
         items = self._returns.get(continuation)
         if items is None:
             rule, callers = continuation.rule, continuation.callers
-            items = []
-            if rule is not None:
+            items = [] if rule else list(callers)
+            if rule:
                 items += [(dot.calls[rule], k) for dot, k in callers if rule in dot.calls]
                 shape = self._shape(callers)
                 for outer, target in shape.calls.get(rule, ()):
@@ -127,7 +131,9 @@ class Parser:
             if direct or len(indirect) != 1 or not indirect[0][1].is_last:
                 break
             rule = indirect[0][0]
-        key = rule, frozenset([item for item in items if rule in item[0].predicted])
+        key: tuple[Rule | None, frozenset[Item]] = None, frozenset(direct)
+        if indirect:
+            key = rule, frozenset([item for item in items if rule in item[0].predicted])
         continuation = self._continuations.get(key)
         if continuation is None:
             self.size += len(key[1])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from functools import cached_property
-from graphlib import CycleError, TopologicalSorter
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from constrained.errors import GrammarError
+from constrained.grammar.inlining import Inliner
+from constrained.grammar.tables import END, Sketch, Table
 
 MAX_STEPS = 2_000_000  # of work on one grammar's rules, which keeps a refusal within seconds
 
@@ -67,39 +68,20 @@ class Rule:
     start: Dot
 
 
-class _Step(NamedTuple):
-    """A state of a rule's NFA: it reads `symbol`, or nothing, and goes on to any of `targets`."""
-
-    symbol: str | None
-    targets: list[int]
-
-
 class Rules:
-    """The rules that `start` reaches. With `inline`, those of a regular grammar become one."""
+    """The rules that `start` reaches. With `inline`, no effort is spared to make them one."""
 
     def __init__(self, bodies: Mapping[str, Expression], start: str, *, inline: bool) -> None:
-        self._bodies = bodies
+        self._bodies, self.inline = bodies, inline
         self._productive = self._deriving(through_terminals=True)
         if start not in self._productive:
             raise GrammarError(f"the rule {start!r} never ends, so the grammar has no sentence")
         self._nullable = self._deriving(through_terminals=False)
-        self.is_inlined = inline and self._is_regular()
         self._work = 0
-        self._rules = {start: Rule()}
-        self._waiting = [start]
+        tables = {name: self._compile(name) for name in bodies if name in self._productive}
         self.dots: list[Dot] = []
-        while self._waiting:
-            name = self._waiting.pop()
-            self._rules[name].start = self._compile(name)
-        self.start = self._rules[start].start
+        self.start = self._link(Inliner(tables, start, 10 if inline else 1).tables, start)
         self.terminals = {name for dot in self.dots for name in dot.terminals}
-
-    def _is_regular(self) -> bool:
-        try:
-            TopologicalSorter({n: set(symbols(body)) for n, body in self._bodies.items()}).prepare()
-        except CycleError:
-            return False
-        return True
 
     def _deriving(self, *, through_terminals: bool) -> set[str]:
         """The rules that derive some text or, without terminals, the empty text."""
@@ -116,18 +98,14 @@ class Rules:
                 stack += users.get(name, ())
         return found
 
-    def _spend(self, work: int, name: str) -> None:
+    def _spend(self, name: str, work: int) -> None:
         self._work += work
         if self._work > MAX_STEPS:
             raise GrammarError(f"the rule {name!r} makes the grammar too large to compile")
 
-    def _compile(self, name: str) -> Dot:
-        steps = [_Step(None, [])]  # step 0 is the rule's end
-
-        def add(symbol: str | None, *targets: int) -> int:
-            self._spend(4, name)
-            steps.append(_Step(symbol, list(targets)))
-            return len(steps) - 1
+    def _compile(self, name: str) -> Table:
+        sketch = Sketch(partial(self._spend, name))
+        add = sketch.add
 
         def build(expression: Expression, then: int) -> int:
             match expression:
@@ -141,61 +119,35 @@ class Rules:
                     stop = then
                     if most is None:
                         loop = add(None, stop)
-                        steps[loop].targets.append(body := build(item, loop))
+                        sketch.targets[loop].append(body := build(item, loop))
                         then, least = (body, least - 1) if least else (loop, 0)
                     for _ in range(0 if most is None else most - least):
                         then = add(None, build(item, then), stop)
                     for _ in range(least):
                         then = add(None, build(item, then))
-                case str() if self.is_inlined and expression in self._bodies:
-                    then = build(self._bodies[expression], then)
                 case str():
                     step = add(expression, then)
                     then = add(None, step, then) if expression in self._nullable else step
             return then
 
-        return self._determinise(name, steps, build(self._bodies[name], 0))
+        return sketch.table(build(self._bodies[name], END))
 
-    def _determinise(self, name: str, steps: list[_Step], start: int) -> Dot:
-        dots: dict[frozenset[int], Dot] = {}
-        by_seeds: dict[tuple[int, ...], Dot] = {}
-        waiting = []
-
-        def dot_at(*seeds: int) -> Dot:
-            if seeds not in by_seeds:
-                seen, stack = set(), list(seeds)
-                while stack:
-                    if (i := stack.pop()) not in seen:
-                        seen.add(i)
-                        stack += () if steps[i].symbol else steps[i].targets
-                self._spend(len(seen), name)
-                key = frozenset(i for i in seen if i == 0 or steps[i].symbol)
-                if key not in dots:
-                    dots[key] = Dot(0 in key)
-                    waiting.append(key)
-                by_seeds[seeds] = dots[key]
-            return by_seeds[seeds]
-
-        first = dot_at(start)
-        while waiting:
-            key = waiting.pop()
-            targets: dict[str, list[int]] = {}
-            for i in sorted(key, reverse=True):
-                if symbol := steps[i].symbol:
-                    targets.setdefault(symbol, []).extend(steps[i].targets)
-            for symbol, seeds in targets.items():
-                if symbol in self._bodies:
-                    dots[key].calls[self._rule(symbol)] = dot_at(*seeds)
-                else:
-                    dots[key].terminals[symbol] = dot_at(*seeds)
-        self.dots += dots.values()
-        return first
-
-    def _rule(self, name: str) -> Rule:
-        if name not in self._rules:
-            self._rules[name] = Rule()
-            self._waiting.append(name)
-        return self._rules[name]
+    def _link(self, tables: Mapping[str, Table], start: str) -> Dot:
+        rules, waiting = {start: Rule()}, [start]
+        for name in waiting:  # which grows meanwhile
+            dots = [Dot(is_final) for is_final, _ in tables[name]]
+            for dot, (_, edges) in zip(dots, tables[name], strict=True):
+                for symbol, target in edges.items():
+                    if symbol not in tables:
+                        dot.terminals[symbol] = dots[target]
+                        continue
+                    if symbol not in rules:
+                        rules[symbol] = Rule()
+                        waiting.append(symbol)
+                    dot.calls[rules[symbol]] = dots[target]
+            rules[name].start = dots[0]
+            self.dots += dots
+        return rules[start].start
 
 
 def _derives(expression: Expression, known: Collection[str]) -> bool:

@@ -1,0 +1,126 @@
+"""Rewrites rules so that only true nesting needs the parser's stack.
+
+Ten levels of operator precedence are ten frames for each bracket, and each frame multiplies the
+situations that masks are found for. Inlined and minimised, they are one small loop.
+
+As everywhere in the parser, a call stands for the texts of its rule that are not empty.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+
+from constrained.grammar.tables import END, Sketch, Table
+
+MAX_EDGES = 1500  # of one rule with its callees written out
+MAX_WORK = 600_000  # after which the remaining rules stay as they are
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class Inliner:
+    """With `scale`, all limits are that many times as high."""
+
+    def __init__(self, tables: Mapping[str, Table], start: str, scale: int) -> None:
+        self.tables, self._scale = dict(tables), scale
+        self._work = self._stop = 0
+        self._sizes: dict[str, int] = {}  # of the finished rules that do not call themselves
+        for name in self._callees_first(start):
+            self._stop = min(self._work + 20 * MAX_EDGES * scale, MAX_WORK * scale)
+            with suppress(_TooLarge):
+                self._rewrite(name)
+            if name not in _symbols(self.tables[name]):
+                self._sizes[name] = _size(self.tables[name])
+
+    def _callees_first(self, start: str) -> Iterator[str]:
+        seen, stack = {start}, [(start, iter(_symbols(self.tables[start])))]
+        while stack:
+            name, callees = stack[-1]
+            if callee := next((c for c in callees if c in self.tables and c not in seen), None):
+                seen.add(callee)
+                stack.append((callee, iter(_symbols(self.tables[callee]))))
+            else:
+                yield stack.pop()[0]
+
+    def _spend(self, work: int) -> None:
+        self._work += work
+        if self._work > self._stop:
+            raise _TooLarge
+
+    def _rewrite(self, name: str) -> None:
+        if chosen := self._affordable(self.tables[name]):
+            self.tables[name] = self._with_callees(self.tables[name], chosen)
+        if name in self.tables[name][0].edges:
+            self.tables[name] = self._without_left_recursion(name, self.tables[name])
+        if name in _symbols(self.tables[name]):
+            self.tables[name] = self._without_tail_calls(name, self.tables[name])
+
+    def _affordable(self, table: Table) -> set[str]:
+        costs: dict[str, int] = {}
+        for symbol, _ in {edge for _, edges in table for edge in edges.items()}:
+            if symbol in self._sizes:
+                costs[symbol] = costs.get(symbol, 0) + self._sizes[symbol]
+        room, chosen = MAX_EDGES * self._scale - _size(table), set()
+        for cost, symbol in sorted((cost, symbol) for symbol, cost in costs.items()):
+            if (room := room - cost) >= 0:
+                chosen.add(symbol)
+        return chosen
+
+    def _with_callees(self, table: Table, chosen: set[str]) -> Table:
+        sketch = Sketch(self._spend)
+
+        def edge(symbol: str, target: int) -> int:
+            if symbol not in chosen:
+                return sketch.add(symbol, target)
+            rows = _embed(sketch, self.tables[symbol], target, sketch.add)
+            return sketch.add(None, *(step for step in sketch.targets[rows[0]] if step != target))
+
+        return sketch.table(_embed(sketch, table, END, edge)[0])
+
+    def _without_left_recursion(self, name: str, table: Table) -> Table:
+        """`a: b | a c` is `b c*`."""
+        sketch = Sketch(self._spend)
+        rows = _embed(sketch, table, ended := sketch.add(None, END), sketch.add)
+        is_nullable, edges = table[0]
+        sketch.targets[ended].append(rows[edges[name]])
+        firsts = [sketch.add(symbol, rows[t]) for symbol, t in edges.items() if symbol != name]
+        return sketch.table(sketch.add(None, *firsts, *[END] * is_nullable))
+
+    def _without_tail_calls(self, name: str, table: Table) -> Table:
+        """A call is a jump if the caller can then end, or else do only what the callee can."""
+        finals = [edges.items() for is_final, edges in table if is_final]
+        returns = {edges[name] for _, edges in table if name in edges}
+        idle = [r for r in returns if table[r].is_final and all(table[r].edges.items() <= e for e in finals)]
+        if not idle:
+            return table
+        sketch = Sketch(self._spend)
+        entry = sketch.add(None)
+        jumps = {entry + 1 + row for row in idle}  # the rows' steps are the next to be added
+        rows = _embed(
+            sketch, table, END, lambda s, to: entry if s == name and to in jumps else sketch.add(s, to)
+        )
+        sketch.targets[entry] += (step for step in sketch.targets[rows[0]] if step != END)
+        return sketch.table(rows[0])
+
+
+def _embed(sketch: Sketch, table: Table, then: int, edge: Callable[[str, int], int]) -> list[int]:
+    """Copy a table into a sketch, with `edge` making each edge's step. Returns the rows' steps."""
+    rows = [sketch.add(None) for _ in table]
+    steps: dict[tuple[str, int], int] = {}
+    for row, (is_final, edges) in zip(rows, table, strict=True):
+        for key in edges.items():
+            steps[key] = steps.get(key) or edge(key[0], rows[key[1]])
+            sketch.targets[row].append(steps[key])
+        sketch.targets[row] += [then] * is_final
+    return rows
+
+
+def _symbols(table: Table) -> dict[str, None]:
+    return {symbol: None for _, edges in table for symbol in edges}
+
+
+def _size(table: Table) -> int:
+    return sum(len(edges) for _, edges in table)
