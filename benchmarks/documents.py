@@ -2,12 +2,13 @@
 
 import json
 
-WORDS = (
-    "person bicycle car bus train truck boat bench bird cat dog horse sheep cow bear zebra "
-    "umbrella handbag tie suitcase kite bottle cup fork knife spoon bowl banana apple orange "
-    "chair couch bed table laptop mouse remote keyboard phone oven sink book clock vase red "
-    "small wooden striped parked distant café 自行车 naïve"
-).split()
+_WORDS = """
+person bicycle car bus train truck boat bench bird cat dog horse sheep cow bear zebra umbrella
+handbag tie suitcase kite bottle cup fork knife spoon bowl banana apple orange chair couch bed table
+laptop mouse remote keyboard phone oven sink book clock vase red small wooden striped parked distant
+café 自行车 naïve
+"""
+WORDS = _WORDS.split()
 
 
 def phrase(rng, most=3):

@@ -74,7 +74,13 @@ def table(options):
         try:
             automaton = Automaton(Grammar.from_file(path, start=entry["start"]), vocabulary)
         except GrammarError as error:
-            row(entry["name"], "refused: " + str(error).splitlines()[0].split(": ", 2)[2], "", "", "")
+            row(
+                entry["name"],
+                "refused: " + str(error).splitlines()[0].split(": ", 2)[2],
+                "",
+                "",
+                "",
+            )
             continue
         first = perf_counter() - start
         accepted = [

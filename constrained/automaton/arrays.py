@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from struct import pack
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +11,11 @@ from numpy.typing import NDArray
 
 Ints: TypeAlias = NDArray[np.intp]
 Array: TypeAlias = NDArray[Any]
+# Most searches meet a handful of nodes, where Python is quicker, and a few meet them all.
+Nodes: TypeAlias = list[int] | Ints
 
+FEW = 150  # items that Python handles in the time that numpy needs to set out
+ITEM_BYTES = np.dtype(np.intp).itemsize
 NOTHING: Ints = np.empty(0, np.intp)
 
 
@@ -37,5 +42,29 @@ def grouped(keys: Array, values: Ints) -> Iterator[tuple[int, Ints]]:
 def distinct(values: Ints) -> Ints:
     """Sorted, each once. Several times quicker than `np.unique`, which hashes first."""
     values = np.sort(values)
-    repeated = values[1:] == values[:-1]
-    return np.delete(values, repeated.nonzero()[0]) if repeated.any() else values
+    is_new = np.empty(len(values), bool)
+    is_new[:1] = True
+    np.not_equal(values[1:], values[:-1], out=is_new[1:])
+    return values[is_new]
+
+
+def as_set(values: Ints | Sequence[int]) -> bytes:
+    """The bytes of `distinct`."""
+    if isinstance(values, np.ndarray) or len(values) > FEW:
+        return distinct(np.asarray(values, np.intp)).tobytes()
+    each = sorted(set(values))
+    return pack(f"{len(each)}n", *each)
+
+
+def joined(parts: Sequence[Nodes]) -> Nodes:
+    """A list if they are few, and else an array."""
+    if sum(map(len, parts)) > FEW:
+        return np.concatenate(parts, dtype=np.intp)
+    whole: list[int] = []
+    for part in parts:
+        whole += as_list(part)
+    return whole
+
+
+def as_list(nodes: Nodes) -> list[int]:
+    return nodes if isinstance(nodes, list) else nodes.tolist()

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from constrained.automaton.explorer import Explorer
-from constrained.automaton.graph import UNLIMITED
 from constrained.automaton.guard import GuardedGrammar, Unguarded
 from constrained.automaton.mask import Logits, apply_masks
+from constrained.automaton.node import UNLIMITED
 from constrained.automaton.state import State
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import BudgetError, InputError, whole_number

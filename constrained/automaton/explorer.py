@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from constrained.automaton.branches import Branch
-from constrained.automaton.graph import Graph, Move, Node
+from constrained.automaton.graph import Graph
 from constrained.automaton.guard import Guard, GuardedGrammar, Parts
 from constrained.automaton.mask import Mask
 from constrained.automaton.narrowing import follow
+from constrained.automaton.node import Move, Node
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import GrammarError
 from constrained.grammar.grammar import Grammar
@@ -22,7 +23,7 @@ class Explorer:
     def __init__(self, grammar: Grammar, vocabulary: Vocabulary) -> None:
         self.grammar, self.vocabulary, self.size = grammar, vocabulary, len(vocabulary)
         self.parts = grammar.parts if isinstance(grammar, GuardedGrammar) else Parts()
-        self._calls = 0
+        self.bitmask_shape, self._calls = ((self.size + 31) // 32,), 0
         with BUILDING:
             self._renew()
             self.eos = self._graph.lexicon.mask(vocabulary.eos)
@@ -90,7 +91,7 @@ class Explorer:
             while len(forced) < MAX_FORCED_BYTES:
                 options: dict[bytes, list[tuple[Node, Guard, bytes]]] = {}
                 for node, guard, text in positions:
-                    for data, (events, target) in graph.shortest_steps(node):
+                    for data, (events, target, _) in graph.shortest_steps(node):
                         if not isinstance(after := follow(guard, text, events, self.numbers), str):
                             options.setdefault(data, []).append((target, *after))
                         if len(options) > 1:

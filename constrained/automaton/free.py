@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from constrained.automaton.graph import UNLIMITED
 from constrained.automaton.mask import Mask
+from constrained.automaton.node import UNLIMITED
 from constrained.automaton.state import State
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import TokenRejected

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from itertools import product
-from typing import NamedTuple
+
+import numpy as np
 
 from constrained.automaton.branches import Branch, number_branches, text_branches
-from constrained.automaton.guard import Limits, Parts, Value, number
+from constrained.automaton.guard import Parts
 from constrained.automaton.lexicon import Opening
 from constrained.automaton.mask import Mask
-from constrained.automaton.narrowing import Choices, Event, Events
+from constrained.automaton.narrowing import Choices, Event, Events, choices_for
+from constrained.automaton.node import FINISHED, Move, Node, NumberStep, Path
 from constrained.automaton.reach import Reach, Trail
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.grammar.grammar import Grammar
@@ -20,41 +22,6 @@ from constrained.grammar.scanner import FREE, Between, Boundary, Scanner
 from constrained.grammar.terminal import compile_regex
 
 MAX_ENTRIES = 400_000  # of about 200 bytes: moves, items and masks
-UNLIMITED = 1 << 29  # a budget; small enough for Python's quickest integers
-UNEXPLORED = 2 * UNLIMITED
-
-
-class Node:
-    """All readings of a text. What the guard and the budget know is not part of it."""
-
-    __slots__ = ("choices", "is_complete", "mask", "masks", "moves", "need", "readings", "tight")
-
-    def __init__(self, readings: Iterable[Reading]) -> None:
-        self.readings = tuple(readings)
-        self.is_complete = any(map(is_complete, self.readings))
-        self.forget()
-
-    def forget(self) -> None:
-        self.need = UNEXPLORED  # with at least this many tokens left, the budget forbids nothing
-        self.moves: dict[int, Move] = {}
-        self.mask: Mask | None = None  # what the grammar alone allows
-        self.masks: dict[Limits, Mask] = {}
-        self.choices: Choices | None = None
-        self.tight: dict[int, Choices] = {}
-
-
-class Path(NamedTuple):
-    events: Events
-    node: Node
-
-
-class Move(NamedTuple):
-    """`node` is set if the token has one reading, which is a whole `part` or touches none."""
-
-    node: Node | None
-    part: str
-    value: Value
-    paths: tuple[Path, ...]
 
 
 class Graph:
@@ -72,6 +39,7 @@ class Graph:
         self.numbers = {n: vocabulary.numbers(grammar.terminals[n]) for n in self._parts.numbers}
         self._nodes: dict[frozenset[Reading], Node] = {}
         self._branches: dict[tuple[Node, Mask], list[Branch]] = {}
+        self._plain_moves: dict[frozenset[Reading], Move] = {}
         self._touched: set[Node] = set()
         self._entries = 0
 
@@ -80,7 +48,7 @@ class Graph:
             self.lexicon,
             self._reader.parser,
             self._opening,
-            self._grammar.ignored,
+            self._grammar,
             self._parts,
             is_tight=is_tight,
         )
@@ -126,18 +94,41 @@ class Graph:
         if move is None:
             self._entries += 1
             self._touched.add(node)
-            move = node.moves[token] = self._simplified(node, self._paths(node, token))
+            move = node.moves[token] = self._find_move(node, token)
+            if move.number is not None and not node.numbers and not self._vocabulary.tokens[token]:
+                node.numbers = self._number_step(node, move)
         return move
 
-    def _simplified(self, node: Node, paths: tuple[Path, ...]) -> Move:
-        if len(paths) == 1 and paths[0].node is not FINISHED:
-            events, target = paths[0]
-            if not events:
-                return Move(target, "", 0, paths)
-            (part, text, is_done), *others = events
-            if is_done and not others and all(name != part for _, _, name in node.readings):
-                return Move(target, part, number(text) if part in self.numbers else text, paths)
-        return Move(None, "", 0, paths)
+    def _find_move(self, node: Node, token: int) -> Move:
+        before, data = self._marked(node), self._vocabulary.tokens[token]
+        if not data and token in self._vocabulary.eos:
+            endings = {self._events(before[r], b"", True) for r in before if is_complete(r)}
+            return Move.general(tuple(Path(e, FINISHED, i) for i, e in enumerate(endings)))
+        if data:
+            after, offset = self._reader.read(before, data)
+            after = after if offset == len(data) else {}
+        else:
+            after, data = self._read_special(before, token), self._vocabulary.spelling(token)
+        if any(after.values()):
+            return Move.of(self._grouped(after, data), node, self._parts)
+        move = self._plain_moves.get(key := frozenset(after))  # many tokens end in the same way
+        if move is None:
+            self._entries += 2
+            move = self._plain_moves[key] = Move.of(self._grouped(after, data), node, self._parts)
+        return move
+
+    def _number_step(self, node: Node, move: Move) -> NumberStep | None:
+        """If a number's tokens can be nothing else here, one of them stands for them all."""
+        (scanner, column, _), *others = node.readings
+        if others or scanner.ends != (FREE,) or not move.node:
+            return None
+        own = self._opening(move.part, FREE)
+        rivals = (self._opening(n, FREE) for n in self._reader.candidates(column) if n != move.part)
+        if len(own.by_ends) > 1 or not all(
+            own.specials.keys().isdisjoint(r.specials.keys()) for r in rivals
+        ):
+            return None
+        return NumberStep(self.numbers[move.part].by_token, move.part, move.node)
 
     def shortest_steps(self, node: Node) -> Iterator[tuple[bytes, Path]]:
         """Every way on by the end, one byte or one special token, each with its text."""
@@ -154,33 +145,36 @@ class Graph:
             yield from ((self._vocabulary.spelling(token), p) for p in self.move(node, token).paths)
 
     def _marked(self, node: Node) -> Readings:
-        parts = self._parts.names
-        return {r: Mark(r[2], 0, None) if r[2] in parts else None for r in node.readings}
-
-    def _paths(self, node: Node, token: int) -> tuple[Path, ...]:
-        before = self._marked(node)
-        if data := self._vocabulary.tokens[token]:
-            return self._read(before, data)
-        if token in self._vocabulary.eos:
-            endings = {self._events(before[r], b"", True) for r in before if is_complete(r)}
-            return tuple(Path(events, FINISHED) for events in endings)
-        return self._grouped(self._read_special(before, token), self._vocabulary.spelling(token))
+        if node.marked is None:
+            names = self._parts.names
+            node.marked = {r: Mark(r[2], 0, None) if r[2] in names else None for r in node.readings}
+        return node.marked
 
     def _read(self, before: Readings, data: bytes) -> tuple[Path, ...]:
         after, offset = self._reader.read(before, data)
         return self._grouped(after, data) if offset == len(data) else ()
 
     def _grouped(self, after: Readings, data: bytes) -> tuple[Path, ...]:
-        """The living readings, one node for each thing that they tell the guard."""
-        groups: dict[Events, list[Reading]] = {}
+        """The living readings, one node for each thing that they tell the guard.
+
+        Readings that differ only in which part their last bytes begin share a node. A part that
+        the guard forbids is then dropped by a later token, which it forbids just the same.
+        """
+        groups: dict[object, tuple[dict[Events, None], list[Reading]]] = {}
         for reading, mark in after.items():
             if self._rough.is_alive(reading):
                 scanner, column, _ = reading
                 is_done = not scanner.moves
-                groups.setdefault(self._events(mark, data, is_done) if mark else (), []).append(
-                    (Between.of(scanner.ends), column, "") if is_done else reading
-                )
-        return tuple(Path(events, self._node(group)) for events, group in groups.items())
+                events = self._events(mark, data, is_done) if mark else ()
+                key = (events[:-1], events[-1][1]) if events and not events[-1][2] else (events,)
+                told, readings = groups.setdefault(key, ({}, []))
+                told[events] = None
+                readings.append((Between.of(scanner.ends), column, "") if is_done else reading)
+        return tuple(
+            Path(events, self._node(readings), group)
+            for group, (told, readings) in enumerate(groups.values())
+            for events in told
+        )
 
     def _read_special(self, before: Readings, token: int) -> Readings:
         after: Readings = {}
@@ -250,14 +244,17 @@ class Graph:
         found = list(text_branches(node.readings, self._reader, parts, self.lexicon))
         is_spelled = any(branch.parts & parts.numbers for branch in found)
         numbers: dict[tuple[str, Node], dict[int, int]] = {}
-        for token in {*self._vocabulary.special.values(), *self._vocabulary.eos}:
-            if token in whole:
-                target, part, value, paths = self.move(node, token)
-                if target and part in parts.numbers and not is_spelled:
-                    numbers.setdefault((part, target), {})[token] = int(value)
-                else:
-                    touched = frozenset(name for path in paths for name, _, _ in path.events)
-                    found.append(Branch(own := mask([token]), own.ids, touched))
+        specials = np.array([*{*self._vocabulary.special.values(), *self._vocabulary.eos}])
+        for token in specials[whole.flags()[specials]].tolist():
+            if not is_spelled and (step := node.numbers) and token in step.values:
+                numbers.setdefault((step.part, step.node), {})[token] = step.values[token]
+            elif (
+                (move := self.move(node, token)).node and move.number is not None and not is_spelled
+            ):
+                numbers.setdefault((move.part, move.node), {})[token] = move.number
+            else:
+                touched = frozenset(name for path in move.paths for name, _, _ in path.events)
+                found.append(Branch(own := mask([token]), own.ids, touched))
         for (part, _), values in numbers.items():
             found += number_branches(part, values, parts, mask)
         return found
@@ -266,9 +263,10 @@ class Graph:
         return min(need for _, need, _ in self._groups(node, self._tight))
 
     def _choices(self, node: Node, groups: list[tuple[Trail, int, frozenset[Mask]]]) -> Choices:
-        return Choices(
-            ((trail, self.lexicon.union(masks)) for trail, _, masks in groups),
+        return choices_for(
+            [(trail, self.lexicon.union(masks)) for trail, _, masks in groups],
             lambda token: (path.events for path in self.move(node, token).paths),
+            self._parts,
             self.numbers,
             self.lexicon,
         )
@@ -279,6 +277,3 @@ class _Space(Scanner):
 
     def __init__(self, boundary: Boundary) -> None:
         self.moves = {ord(" "): Between.of((boundary,))}
-
-
-FINISHED = Node(())

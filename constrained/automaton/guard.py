@@ -21,6 +21,10 @@ def number(text: bytes) -> int:
     return int(text.translate(None, _NOT_DIGITS))
 
 
+def has_digit(text: bytes) -> bool:
+    return bool(text.translate(None, _NOT_DIGITS))
+
+
 @dataclass(frozen=True, eq=False)
 class Limits:
     """What a guard forbids next. Masks are cached by this object, so a guard should reuse it.
@@ -43,7 +47,8 @@ class Parts:
     """The terminals that a guard sees.
 
     `numbers` have few enough strings to list, and reach the guard as integers. A budget never
-    chooses a number's value, and never chooses between terminals that are `firm`.
+    chooses a number's value, and never chooses between terminals that are `firm`. The guard
+    promises never to forbid the `ever_open` outright, which saves asking it.
 
     The rest is for block decoding. A block ends after a special token in `block_ends`. Within
     one, a number's value matters only through `above`: the key must exceed the value's part. A
@@ -56,6 +61,7 @@ class Parts:
     above: Mapping[str, str] = field(default_factory=dict)
     kinds: tuple[tuple[str, frozenset[str]], ...] = ()
     block_ends: tuple[str, ...] = ()
+    ever_open: frozenset[str] = frozenset()
 
 
 class Guard(Protocol):

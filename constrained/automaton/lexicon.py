@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from constrained.automaton.arrays import NOTHING, Ints, distinct, grouped
+from constrained.automaton.arrays import ITEM_BYTES, Ints, Nodes, as_set, distinct, joined
 from constrained.automaton.costs import Exits, lower
 from constrained.automaton.mask import SPARSE, Mask, pack
 from constrained.automaton.meters import Atoms, LongestMeter, Meter, TokenMeter
@@ -18,9 +17,9 @@ from constrained.grammar.terminal import Terminal
 
 MAX_BYTES = 96 << 20
 ENTRY_BYTES = 1000  # roughly, of a cache entry with the small objects that it keeps alive
-WORTH_PRUNING = 256  # tokens
 
 Ends = tuple[Boundary, ...]
+T = TypeVar("T")
 
 
 class Tails:
@@ -29,12 +28,10 @@ class Tails:
     `has_whole` if nothing has been read of some, so that a special token could stand here.
     """
 
-    def __init__(self, trie: TokenTrie, nodes: Ints, has_whole: bool) -> None:
-        self._trie, self.nodes, self.has_whole = trie, nodes, has_whole
+    __slots__ = ("by_byte", "has_whole", "nodes")
 
-    @cached_property
-    def by_byte(self) -> dict[int, Ints]:
-        return dict(grouped(self._trie.label[self.nodes], self.nodes))
+    def __init__(self, trie: TokenTrie, nodes: Nodes, has_whole: bool) -> None:
+        self.nodes, self.has_whole, self.by_byte = nodes, has_whole, trie.by_byte(nodes)
 
 
 class Scan(NamedTuple):
@@ -52,6 +49,10 @@ class Opening:
         self.by_ends: dict[Ends, list[int]] = {}
         for token, ends in specials.items():
             self.by_ends.setdefault(ends, []).append(token)
+
+    def meets(self, tails: Tails) -> bool:
+        """Whether it can read the start of any of the tails."""
+        return bool(self.specials) or not tails.by_byte.keys().isdisjoint(self.scanner.moves.keys())
 
     def exits(self, meter: Meter) -> Exits:
         best = dict(meter.exits(self.scanner))
@@ -80,7 +81,8 @@ class Lexicon:
         self._tails: dict[tuple[bytes, bool], Tails] = {}
         self._openings: dict[tuple[Terminal, Boundary], Opening] = {}
         self._scans: dict[tuple[Tails, Scanner | Opening, Meter], Scan] = {}
-        self.whole = self.tails([trie.children(np.zeros(1, np.intp))], has_whole=True)
+        self._shared: dict[Hashable, Any] = {}
+        self.whole = self.tails(trie.children([0]), has_whole=True)
 
     @property
     def is_full(self) -> bool:
@@ -89,12 +91,11 @@ class Lexicon:
 
     def mask(self, ids: Ints | Sequence[int]) -> Mask:
         """Equal sets are one mask."""
-        ids = np.asarray(ids, np.intp)
         if len(ids) * SPARSE < self._size:
-            ids = distinct(ids)
-            return self._intern(len(ids), ids.tobytes())
+            data = as_set(ids)
+            return self._intern(len(data) // ITEM_BYTES, data)
         flags = np.zeros(self._size, bool)
-        flags[ids] = True
+        flags[np.asarray(ids, np.intp)] = True
         count = int(np.count_nonzero(flags))
         is_sparse = count * SPARSE < self._size
         return self._intern(count, (flags.nonzero()[0] if is_sparse else pack(flags)).tobytes())
@@ -117,22 +118,42 @@ class Lexicon:
         if len(masks) == 1:
             return next(iter(masks))
         ids = np.frombuffer(b"".join([mask.data for mask in masks if mask.is_sparse]), np.intp)
-        dense = [mask.bits() for mask in masks if not mask.is_sparse]
+        dense = frozenset([mask for mask in masks if not mask.is_sparse])
         if not dense:
             return self.mask(ids)
-        bits = np.bitwise_or.reduce(dense).view(np.uint8)
-        flags = np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
-        flags[ids] = True
-        return self._intern(int(np.count_nonzero(flags)), pack(flags).tobytes())
+        if len(dense) == len(masks):
+            bits = np.bitwise_or.reduce([np.frombuffer(mask.data, np.uint8) for mask in dense])
+            return self._intern(int(np.count_nonzero(np.unpackbits(bits))), bits.tobytes())
+        base = self.union(dense)
+        bits = np.frombuffer(base.data, np.uint8).copy()
+        extra = distinct(ids[bits[ids >> 3] >> (ids & 7) & 1 == 0])
+        np.add.at(bits, extra >> 3, (1 << (extra & 7)).astype(np.uint8))
+        mask = self._intern(base.count + len(extra), bits.tobytes())
+        if len(extra) and not mask.base:
+            self._bytes += extra.nbytes
+            mask.extra, mask.base = extra, base
+        return mask
 
-    def tails(self, parts: Sequence[Ints], *, has_whole: bool) -> Tails:
-        data = distinct(np.concatenate(parts)).tobytes()
+    def tails(self, nodes: Nodes, *, has_whole: bool) -> Tails:
+        data = as_set(nodes)
         tails = self._tails.get((data, has_whole))
         if tails is None:
-            self._bytes += 2 * ENTRY_BYTES + 2 * len(data)
-            tails = Tails(self._trie, np.frombuffer(data, np.intp), has_whole)
+            self._bytes += ENTRY_BYTES + 3 * len(data)
+            tails = Tails(self._trie, joined([np.frombuffer(data, np.intp)]), has_whole)
             self._tails[data, has_whole] = tails
         return tails
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something made from this lexicon's masks, which other grammars may want too."""
+        if key not in self._shared:
+            self._bytes += 20 * ENTRY_BYTES
+            self._shared[key] = make()
+        found: T = self._shared[key]
+        return found
+
+    def charge(self, entries: int) -> None:
+        """Count small entries that a shared thing has added to itself."""
+        self._bytes += entries * ENTRY_BYTES // 4
 
     def opening(self, terminal: Terminal, boundary: Boundary) -> Opening:
         opening = self._openings.get((terminal, boundary))
@@ -173,11 +194,11 @@ class Lexicon:
 
     def tokens_by_state(self, scanner: Scanner) -> Iterator[tuple[Scanner, Ints]]:
         """Each state that whole tokens lead to, with those tokens."""
-        reached: dict[Scanner, list[Sequence[int] | Ints]] = {}
+        reached: dict[Scanner, list[Nodes]] = {}
         for state, nodes in self._walk(self.whole, scanner):
             reached.setdefault(state, []).append(nodes)
         for state, members in reached.items():
-            if len(ranks := self._trie.ranks(np.concatenate(members))):
+            if len(ranks := self._trie.ranks(joined(members))):
                 yield state, self._trie.order[ranks]
 
     def _walk(self, tails: Tails, scanner: Scanner) -> Visits:
@@ -185,9 +206,9 @@ class Lexicon:
         return self._trie.walk([(by_byte[b], moves[b]) for b in moves.keys() & by_byte.keys()])
 
     def _scan(self, tails: Tails, scanner: Scanner, meter: Meter) -> Scan:
-        scan = Scan([], [(boundary, tails) for boundary in scanner.ends])
-        groups: dict[object, tuple[Exits, list[Sequence[int] | Ints]]] = {}
-        ended: dict[Boundary, list[Sequence[int] | Ints]] = {}
+        trie, scan = self._trie, Scan([], [(boundary, tails) for boundary in scanner.ends])
+        groups: dict[object, tuple[Exits, list[Nodes]]] = {}
+        ended: dict[Boundary, list[Nodes]] = {}
         for state, nodes in self._walk(tails, scanner):
             if exits := meter.exits(state):
                 key = group_key(exits, is_tight=meter is not self.rough)
@@ -197,30 +218,18 @@ class Lexicon:
             for boundary in state.ends:
                 ended.setdefault(boundary, []).append(nodes)
 
-        settled = [NOTHING]
+        settled = []
         for exits, members in groups.values():
-            if len(ranks := self._trie.ranks(np.concatenate(members))):
-                scan.inside.append((exits, self.mask(self._trie.order[ranks])))
+            if len(ranks := trie.ranks(joined(members))):
+                scan.inside.append((exits, self.mask(trie.ids(ranks))))
                 settled += [ranks] if FREE in exits else []
         for boundary, members in ended.items():
-            nodes = self._trie.children(np.concatenate(members))
-            if sum(map(len, settled)) > WORTH_PRUNING:
-                nodes = self._unsettled(nodes, np.concatenate(settled))
-            if len(nodes):
-                scan.beyond.append((boundary, self.tails([nodes], has_whole=False)))
+            nodes = trie.children(joined(members))
+            # A name could end after any letter of a word. But a token that fits inside it is
+            # allowed anyway, and need not go on to every terminal that can follow a name.
+            if len(nodes := trie.not_covered(nodes, joined(settled)) if settled else nodes):
+                scan.beyond.append((boundary, self.tails(nodes, has_whole=False)))
         return scan
-
-    def _unsettled(self, nodes: Ints, settled: Ints) -> Ints:
-        """Drop the tails of tokens that fit inside the terminal, and so are allowed anyway.
-
-        A name could end after any letter of a word. Without this, nearly all of the vocabulary
-        would go on to every terminal that can follow a name.
-        """
-        is_open = np.ones(len(self._trie.order) + 1, np.int32)
-        is_open[settled + 1] = 0
-        before = is_open.cumsum(dtype=np.int32)
-        kept: Ints = nodes[before[self._trie.high[nodes]] > before[self._trie.low[nodes]]]
-        return kept
 
 
 def group_key(exits: Exits, *, is_tight: bool) -> frozenset[object]:

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from threading import Lock
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from constrained.automaton.arrays import Array, Ints
+from constrained.automaton.arrays import NOTHING, Array, Ints
 from constrained.errors import InputError
 
 if TYPE_CHECKING:
     import torch
 
 Logits: TypeAlias = "torch.Tensor | Array"
+Blank: TypeAlias = Callable[[Array, float], object]
+Fill: TypeAlias = Callable[[Array, Blank], object]
 
+FEW = 64
 SPARSE = 24  # a set is handled id by id below one part in this many of the vocabulary
 MAX_FORM_BYTES = 64 << 20
 _NEGATIVE_INFINITY = -np.inf
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_CAPS = np.where(_BITS, np.nan, -np.inf).astype(np.float32)  # for the eight tokens of a byte
 
 
 class _Forms:
@@ -45,29 +51,30 @@ _forms = _Forms()
 
 
 class Mask:
-    """Immutable. `data` is the sorted ids if `is_sparse`, and else one bit a token."""
+    """Immutable. `data` is the sorted ids if `is_sparse`, and else one bit a token.
+
+    A dense mask can be known as a `base` mask and a few `extra` ids. Hundreds of masks allow any
+    name and a little else, and then they share the one large array that applies the base.
+    """
 
     __slots__ = (
-        "_fill",
-        "_ids",
-        "_on_device",
-        "count",
-        "data",
-        "is_sparse",
-        "nbytes",
-        "size",
-        "words",
+        *("size", "count", "data", "is_sparse", "nbytes", "base", "extra"),
+        *("words", "_span", "_ids", "_members", "_fill", "_on_device"),
     )
 
     def __init__(self, size: int, count: int, data: bytes) -> None:
         self.size, self.count, self.data, self.nbytes = size, count, data, len(data)
         self.is_sparse = count * SPARSE < size
+        self.base: Mask | None = None
+        self.extra = NOTHING
         self.drop_forms()
 
     def drop_forms(self) -> None:
-        self._ids: Ints | None = np.frombuffer(self.data, np.intp) if self.is_sparse else None
         self.words: Array | None = None if self.is_sparse else np.frombuffer(self.data, np.int32)
-        self._fill: Callable[[Array], object] | None = None
+        self._span: tuple[Array, slice, Array] | None = None
+        self._ids: Ints | None = np.frombuffer(self.data, np.intp) if self.is_sparse else None
+        self._members: frozenset[int] | None = None
+        self._fill: Fill | None = None
         self._on_device: dict[object, torch.Tensor] = {}
 
     @property
@@ -88,43 +95,60 @@ class Mask:
         flags[self.ids] = True
         return flags
 
-    def bits(self) -> Array:
+    def write_bits(self, out: Array) -> None:
         """Token i is bit i % 32 of word i // 32."""
-        words = self.words
-        if words is None:
-            words = self.words = pack(self.flags())
-            _forms.charge(self, words.nbytes)
-        return words
+        span = self._span
+        if span is None and (words := self.words) is None:
+            words = pack(self.flags())
+            used = words.nonzero()[0]
+            if self.count > FEW and used[-1] - used[0] < FEW:
+                # There are thousands of ranges of coordinates. Whole, they would leave the cache.
+                place = slice(int(used[0]), int(used[-1]) + 1)
+                span = self._span = _zeros(len(words)), place, words[place].copy()
+            else:
+                self.words = words
+            _forms.charge(self, 0 if span else words.nbytes)
+        if span is None:
+            out[...] = words
+        else:
+            out[...] = span[0]
+            out[span[1]] = span[2]
 
     def __contains__(self, token: int) -> bool:
+        members = self._members
+        if members is not None:
+            return token in members
         if not self.is_sparse:
             return 0 <= token < self.size and bool(self.data[token >> 3] >> (token & 7) & 1)
         ids = self.ids
+        if self.count <= FEW:
+            members = self._members = frozenset(ids.tolist())
+            return token in members
         at = ids.searchsorted(token)
         return bool(at < self.count and ids[at] == token)
 
-    def apply(self, row: Array) -> None:
-        """Set a row's other entries to -inf."""
+    def apply(self, row: Array, blank: Blank) -> None:
+        """Set a row's other entries to -inf. `blank` fills a whole row with a value."""
         fill = self._fill
         if fill is None:
             fill = self._fill = self._plan()
-        fill(row)
+        fill(row, blank)
 
-    def _plan(self) -> Callable[[Array], object]:
+    def _plan(self) -> Fill:
         if self.is_sparse:
             ids = self.ids
-            if self.count and ids[-1] - ids[0] + 1 == self.count:
-                return _keep_range(int(ids[0]), int(ids[-1]) + 1)
-            return _keep_ids(ids)
-        flags = self.flags()
+            is_range = self.count and ids[-1] - ids[0] + 1 == self.count
+            return _keep_range(int(ids[0]), int(ids[-1]) + 1) if is_range else _keep_ids(ids)
         if (self.size - self.count) * SPARSE < self.size:
-            forbidden = (~flags).nonzero()[0]
+            forbidden = (~self.flags()).nonzero()[0]
             _forms.charge(self, forbidden.nbytes)
-            return lambda row: row.__setitem__(forbidden, _NEGATIVE_INFINITY)
+            return lambda row, _: row.__setitem__(forbidden, _NEGATIVE_INFINITY)
+        if self.base:
+            return _keep_also(self.extra, self.base)
         # fmin passes over a NaN, so this is one pass that keeps whatever an allowed entry holds.
-        caps = np.array([-np.inf, np.nan], np.float32).take(flags.view(np.uint8))
+        caps = _CAPS.take(np.frombuffer(self.data, np.uint8), axis=0).ravel()[: self.size]
         _forms.charge(self, caps.nbytes)
-        return lambda row: np.fmin(row, caps, out=row)
+        return lambda row, _: np.fmin(row, caps, out=row)
 
     def forbidden_on(self, device: torch.device) -> torch.Tensor:
         tensor = self._on_device.get(device)
@@ -143,21 +167,50 @@ class Mask:
         return int(ids[row[ids].argmax()])
 
 
-def _keep_range(start: int, stop: int) -> Callable[[Array], None]:
-    def fill(row: Array) -> None:
-        row[:start] = _NEGATIVE_INFINITY
-        row[stop:] = _NEGATIVE_INFINITY
+def _keep_range(start: int, stop: int) -> Fill:
+    place = start if stop == start + 1 else slice(start, stop)
+
+    def fill(row: Array, blank: Blank) -> None:
+        kept = row[place] if place is start else row[place].copy()
+        blank(row, _NEGATIVE_INFINITY)
+        row[place] = kept
 
     return fill
 
 
-def _keep_ids(ids: Ints) -> Callable[[Array], None]:
-    def fill(row: Array) -> None:
+def _keep_ids(ids: Ints) -> Fill:
+    def fill(row: Array, blank: Blank) -> None:
         kept = row[ids]
-        row.fill(_NEGATIVE_INFINITY)
+        blank(row, _NEGATIVE_INFINITY)
         row[ids] = kept
 
     return fill
+
+
+def _keep_also(ids: Ints, base: Mask) -> Fill:
+    def fill(row: Array, blank: Blank) -> None:
+        kept = row[ids]
+        base.apply(row, blank)
+        row[ids] = kept
+
+    return fill
+
+
+@lru_cache(maxsize=8)
+def _zeros(count: int) -> Array:
+    return np.zeros(count, np.int32)
+
+
+def blank_for(logits: Any) -> Blank:
+    """torch fills a row in under half of numpy's time. A tensor shows that it is loaded."""
+    return np.ndarray.fill if isinstance(logits, np.ndarray) else _torch_blank()
+
+
+@cache
+def _torch_blank() -> Blank:
+    from torch import from_numpy
+
+    return lambda row, value: from_numpy(row).fill_(value)
 
 
 def pack(flags: Array) -> Array:
@@ -194,10 +247,16 @@ def _apply_on_device(masks: Sequence[Mask], logits: Any) -> None:
 
 def as_words(out: Any, count: int) -> Array:
     array = shared_array(out)
-    if array is None or array.dtype.kind not in "iu" or array.itemsize != 4 or array.size != count:
+    if (
+        array is None
+        or array.dtype.kind not in "iu"
+        or array.itemsize != 4
+        or array.size != count
+        or count not in array.shape
+    ):
         found = f"{out.dtype} of shape {tuple(out.shape)}"
         raise InputError(f"the bitmask must be {count:,} int32 words on the CPU, not {found}")
-    return array.view(np.int32)
+    return array.view(np.int32).squeeze() if count > 1 else array.view(np.int32).reshape(1)
 
 
 def apply_masks(masks: Sequence[Mask], logits: Any, size: int) -> None:
@@ -213,7 +272,8 @@ def apply_masks(masks: Sequence[Mask], logits: Any, size: int) -> None:
         raise InputError(f"logits must be floating-point numbers, not {logits.dtype}")
     rows = shared_array(logits)
     if rows is not None:
+        blank = blank_for(logits)
         for mask, row in zip(masks, rows, strict=True):
-            mask.apply(row)
+            mask.apply(row, blank)
     elif masks:
         _apply_on_device(masks, logits)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from itertools import compress
+import sys
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from functools import partial
 
-import numpy as np
-
-from constrained.automaton.arrays import Ints
-from constrained.automaton.guard import Guard, Limits, number
+from constrained.automaton.guard import Guard, Limits, Parts, has_digit, number
 from constrained.automaton.lexicon import Lexicon
 from constrained.automaton.mask import Mask
 from constrained.automaton.numbers import Numbers
 from constrained.automaton.reach import Trail
+from constrained.grammar.scanner import BUILDING
 
 Event = tuple[str, bytes, bool]  # a part, the token's bytes within it, and whether it ends there
 Events = tuple[Event, ...]
+# The highest value that each piece of a number can still reach, rising, and the masks without the
+# first so many of those pieces. A floor on the number is then one bisection.
+_Ladder = tuple[list[int], list[Mask]]
 
 
 def follow(
@@ -35,84 +38,137 @@ def follow(
     return guard, text
 
 
-class Choices:
-    """A node's tokens, sorted by what it takes to tell whether a guard allows them."""
+def choices_for(
+    groups: Iterable[tuple[Trail, Mask]],
+    trace: Callable[[int], Iterable[Events]],
+    parts: Parts,
+    numbers: Mapping[str, Numbers],
+    lexicon: Lexicon,
+) -> Choices:
+    """Sort a node's tokens by what it takes to tell whether a guard allows them.
 
-    def __init__(
-        self,
-        groups: Iterable[tuple[Trail, Mask]],
-        trace: Callable[[int], Iterable[Events]],
-        numbers: Mapping[str, Numbers],
-        lexicon: Lexicon,
-    ) -> None:
-        self._numbers, self._lexicon = numbers, lexicon
-        self._gated: list[tuple[str, Mask]] = []  # allowed unless their part is forbidden
-        self._whole: list[tuple[str, Ints, Ints]] = []  # numbers of one token each, and values
-        self._pieces: dict[str, list[tuple[int, Event]]] = {}  # bytes within one number
-        self._crossing: list[tuple[int, Events]] = []  # touch several parts
-        self._bounds: dict[tuple[str, bytes], list[tuple[int, int]]] = {}
-        self._masks: dict[tuple[Mask, tuple[bool, ...]], Mask] = {}
-        self._unspelled: dict[Limits, Mask] = {}
-        for trail, mask in groups:
-            if len(trail) > 1 or (trail and trail[0] in numbers):
-                self._sort(trail, mask.ids, trace)
-            else:
-                self._gated.append((trail[0] if trail else "", mask))
-        spelled = [token for pieces in self._pieces.values() for token, _ in pieces]
-        self._spelled = spelled + [token for token, _ in self._crossing]
-        # Where the limits alone decide, a state looks its mask up here and calls nothing.
-        self.by_limits = {} if self._spelled else self._unspelled
-
-    def _sort(self, trail: Trail, ids: Ints, trace: Callable[[int], Iterable[Events]]) -> None:
-        if len(trail) == 1:
-            values = self._numbers[trail[0]].of_tokens(ids)
-            if (is_whole := values >= 0).any():
-                self._whole.append((trail[0], ids[is_whole], values[is_whole]))
+    Equal choices are one object, so a new label set finds the masks of the coordinates ready.
+    """
+    gated, whole, pieces, crossing = set(), set(), set(), set()
+    for trail, mask in groups:
+        if len(trail) < 2 and not (trail and trail[0] in numbers):
+            gated.add((trail[0] if trail else "", mask))
+            continue
+        ids = mask.ids
+        if len(trail) == 1 and (is_whole := numbers[trail[0]].of_tokens(ids) >= 0).any():
+            whole.add((trail[0], mask))
             ids = ids[~is_whole]
         for token in ids.tolist():
             for events in trace(token):
-                if tuple(part for part, _, _ in events) != trail:
-                    continue
-                if len(events) == 1:
-                    self._pieces.setdefault(trail[0], []).append((token, events[0]))
-                else:
-                    self._crossing.append((token, events))
+                if tuple([part for part, _, _ in events]) == trail:
+                    if all(_is_safe(event, parts) for event in events[1:]):
+                        pieces.add((token, events[0]))
+                    else:
+                        crossing.add((token, events))
+    # A token whose first event decides one of its readings needs no other that starts alike.
+    crossing = {(t, events) for t, events in crossing if (t, events[0]) not in pieces}
+    sets = frozenset(gated), frozenset(whole), frozenset(pieces), frozenset(crossing)
+    return lexicon.shared((sets, tuple(numbers.items())), lambda: Choices(*sets, numbers, lexicon))
+
+
+def _is_safe(event: Event, parts: Parts) -> bool:
+    """Whether every guard permits it."""
+    part, piece, _ = event
+    return part in parts.ever_open and not (part in parts.numbers and has_digit(piece))
+
+
+class Choices:
+    """`gated` tokens are allowed unless their part is forbidden. `whole` ones are a number each.
+
+    For `pieces` one event decides, under the present limits. `crossing` tokens need the guard.
+    """
+
+    def __init__(
+        self,
+        gated: Collection[tuple[str, Mask]],
+        whole: Collection[tuple[str, Mask]],
+        pieces: Collection[tuple[int, Event]],
+        crossing: Collection[tuple[int, Events]],
+        numbers: Mapping[str, Numbers],
+        lexicon: Lexicon,
+    ) -> None:
+        self._gated, self._pieces, self._crossing = gated, pieces, crossing
+        self._numbers, self._lexicon = numbers, lexicon
+        self._whole = [(p, mask.ids, numbers[p].of_tokens(mask.ids)) for p, mask in whole]
+        self.by_limits: dict[Limits, Mask] = {}  # where the limits alone decide
+        self._plans: dict[Limits, tuple[int, _Ladders]] = {}
+        self._ladders: dict[Hashable, _Ladders] = {}
+        self._unions: dict[tuple[object, ...], Mask] = {}
 
     def select(self, guard: Guard, text: bytes) -> Mask:
-        limits = guard.limits
-        mask = self._unspelled.get(limits)
-        if mask is None:
-            mask = self._unspelled[limits] = self._select_unspelled(limits)
-        if not self._spelled:
+        """`text` is that of the part in progress. It takes the lock only to learn something."""
+        floor, ladders = self._plans.get(guard.limits) or self._plan(guard.limits)
+        highest, masks = ladders[text if ladders.reads_text else b""]
+        mask = masks[bisect_left(highest, floor)]
+        if not self._crossing:
             return mask
-        passed: list[bool] = []
-        for part, pieces in self._pieces.items():
-            limit = limits.ranges.get(part)
-            if not limit:
-                passed += [limit is None] * len(pieces)
-                continue
-            start, stop = limit.start, limit.stop
-            bounds = self._bounds.get((part, text)) or self._find_bounds(part, text)
-            passed += [high >= start and low < stop for low, high in bounds]
-        for _, events in self._crossing:
-            passed.append(not isinstance(follow(guard, text, events, self._numbers), str))
-        key = mask, tuple(passed)
-        union = self._masks.get(key)
-        if union is None:
-            spelled = self._lexicon.mask(list(compress(self._spelled, passed)))
-            union = self._masks[key] = self._lexicon.union(frozenset([mask, spelled]))
-        return union
+        passed = [
+            token
+            for token, events in self._crossing
+            if not isinstance(follow(guard, text, events, self._numbers), str)
+        ]
+        return self._unions.get((mask, *passed)) or self._with(mask, passed)
 
-    def _find_bounds(self, part: str, text: bytes) -> list[tuple[int, int]]:
-        bounds = self._numbers[part].bounds
-        found = [bounds(text + piece, is_done) for _, (_, piece, is_done) in self._pieces[part]]
-        self._bounds[part, text] = found
-        return found
+    def _with(self, mask: Mask, tokens: list[int]) -> Mask:
+        key = mask, *tokens
+        if key not in self._unions:
+            with BUILDING:
+                self._lexicon.charge(1)
+                more = self._lexicon.mask(tokens)
+                self._unions[key] = self._lexicon.union(frozenset([mask, more]))
+        return self._unions[key]
 
-    def _select_unspelled(self, limits: Limits) -> Mask:
+    def _plan(self, limits: Limits) -> tuple[int, _Ladders]:
+        """Limits that differ only in one floor share their ladders."""
+        ranges = {p: limits.ranges[p] for _, (p, _, _) in self._pieces if p in limits.ranges}
+        raised = next((part for part, limit in ranges.items() if limit and limit.start), "")
+        floor = ranges[raised].start if raised else 0
+        ranges |= {raised: range(ranges[raised].stop)} if raised else {}
+        with BUILDING:
+            self._lexicon.charge(2)
+            base = self._without_pieces(limits)
+            key = base, raised, *ranges.items()
+            if key not in self._ladders:
+                self._ladders[key] = _Ladders(
+                    partial(self._ladder, base, raised, ranges), any(ranges.values())
+                )
+            plan = self._plans[limits] = floor, self._ladders[key]
+            if not self._crossing and not plan[1].reads_text:
+                self.by_limits[limits] = plan[1][b""][1][0]
+        return plan
+
+    def _without_pieces(self, limits: Limits) -> Mask:
         masks = [mask for part, mask in self._gated if limits.ranges.get(part, True)]
         for part, ids, values in self._whole:
-            if (limit := limits.ranges.get(part)) is not None:
-                ids = ids[np.logical_and(values >= limit.start, values < limit.stop)]
-            masks.append(self._lexicon.mask(ids))
+            limit = limits.ranges.get(part, range(sys.maxsize))
+            masks.append(self._lexicon.mask(ids[(values >= limit.start) & (values < limit.stop)]))
         return self._lexicon.union(frozenset(masks))
+
+    def _ladder(self, base: Mask, raised: str, ranges: Mapping[str, range], text: bytes) -> _Ladder:
+        sure, rungs = [], list[tuple[int, int]]()
+        with BUILDING:
+            for token, (part, piece, is_done) in self._pieces:
+                if (limit := ranges.get(part)) is None:
+                    sure.append(token)
+                elif limit:
+                    low, high = self._numbers[part].bounds(text + piece, is_done)
+                    if high >= limit.start and low < limit.stop:
+                        rungs.append((high if part == raised else sys.maxsize, token))
+            rungs.sort()
+            self._lexicon.charge(2)
+            tokens = [token for _, token in rungs]
+            masks = [self._with(base, tokens[i:] + sure) for i in range(len(rungs) + 1)]
+        return [high for high, _ in rungs], masks
+
+
+class _Ladders(dict[bytes, _Ladder]):
+    def __init__(self, make: Callable[[bytes], _Ladder], reads_text: bool) -> None:
+        self._make, self.reads_text = make, reads_text
+
+    def __missing__(self, text: bytes) -> _Ladder:
+        return self.setdefault(text, self._make(text))

@@ -9,15 +9,15 @@ import numpy as np
 from constrained.automaton.arrays import Ints
 from constrained.automaton.guard import number
 from constrained.automaton.lexicon import Opening
-from constrained.grammar.scanner import Scanner
+from constrained.grammar.scanner import BUILDING, Scanner
 
 
 class Numbers:
     def __init__(self, opening: Opening, spelling: Callable[[int], bytes], size: int) -> None:
         self._scanner = opening.scanner
+        self.by_token = {token: number(spelling(token)) for token in opening.specials}
         self._values = np.full(size, -1, np.int32)
-        for token in opening.specials:
-            self._values[token] = number(spelling(token))
+        self._values[list(self.by_token)] = list(self.by_token.values())
         self._bounds: dict[bytes, tuple[int, int]] = {}
 
     def of_tokens(self, ids: Ints) -> Ints:
@@ -29,7 +29,10 @@ class Numbers:
         if is_done:
             value = number(text)
             return value, value
-        return self._bounds.get(text) or self._explore(text, self._scanner.after(text))
+        if text not in self._bounds:
+            with BUILDING:
+                self._explore(text, self._scanner.after(text))
+        return self._bounds[text]
 
     def _explore(self, text: bytes, state: Scanner | None) -> tuple[int, int]:
         assert state

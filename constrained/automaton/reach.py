@@ -6,22 +6,32 @@ left UNKNOWN, and so serves at every depth; only the few that outlast the rule l
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Generator, Hashable, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable
 from functools import cache, partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from constrained.automaton.arrays import joined
 from constrained.automaton.costs import Exits, RuleCosts, chain
 from constrained.automaton.guard import Parts
 from constrained.automaton.lexicon import Lexicon, Opening, Scan, Tails, group_key, raise_to
 from constrained.automaton.mask import Mask
 from constrained.automaton.meters import Meter
+from constrained.grammar.grammar import Grammar
 from constrained.grammar.parser import UNKNOWN, Column, Parser
 from constrained.grammar.reader import Reading
 from constrained.grammar.scanner import Boundary
+from constrained.grammar.terminal import Terminal
 
 Trail = tuple[str, ...]  # the guarded parts that a token touches
 Place = tuple[Boundary, Tails, Column]
 Key = TypeVar("Key", bound=Hashable)
+
+
+class _Step(NamedTuple):
+    opening: Opening
+    meter: Meter
+    trail: Trail
+    after: Column
 
 
 class Found:
@@ -80,21 +90,26 @@ class Reach:
         lexicon: Lexicon,
         parser: Parser,
         opening: Callable[[str, Boundary], Opening],
-        ignored: Collection[str],
+        grammar: Grammar,
         parts: Parts,
         *,
         is_tight: bool,
     ) -> None:
         self._lexicon, self._parser, self._opening = lexicon, parser, opening
-        self._ignored, self._is_tight = ignored, is_tight
+        self._terminals, self._ignored, self._is_tight = (
+            grammar.terminals,
+            grammar.ignored,
+            is_tight,
+        )
         self._trails: dict[str, Trail] = {name: (name,) for name in parts.names}
         self._meters = dict.fromkeys(parts.numbers, lexicon.longest)
         self._meter: Meter = lexicon.tight if is_tight else lexicon.rough
         self.terminal_cost = cache(lambda name, at: opening(name, at).exits(self._meter_of(name)))
-        self._costs = RuleCosts(parser, self.terminal_cost, ignored, parts.firm)
+        self._costs = RuleCosts(parser, self.terminal_cost, self._ignored, parts.firm)
         self._skips: dict[tuple[Boundary, Tails], Scan] = {}
         self._in_rule: dict[Place, Found] = {}
         self._in_stack: dict[Place, Found] = {}
+        self._steps = cache(self._find_steps)
         self._alone = cache(lambda dot: parser.column([(dot, UNKNOWN)]))
 
     @property
@@ -137,7 +152,9 @@ class Reach:
         while stack:
             at, rest = stack.pop()
             for name in self._ignored:
-                scan = self._lexicon.scan(rest, self._opening(name, at), self._meter)
+                if not (opening := self._opening(name, at)).meets(rest):
+                    continue
+                scan = self._lexicon.scan(rest, opening, self._meter)
                 for exits, mask in scan.inside:
                     inside.add((), exits, (mask,))
                 for after, more in scan.beyond:
@@ -153,23 +170,44 @@ class Reach:
     def _merged(self, group: list[Tails]) -> Tails:
         if len(group) == 1:
             return group[0]
-        return self._lexicon.tails([tails.nodes for tails in group], has_whole=group[0].has_whole)
+        return self._lexicon.tails(joined([t.nodes for t in group]), has_whole=group[0].has_whole)
+
+    def _find_steps(self, boundary: Boundary, column: Column) -> list[_Step]:
+        """Literals that lead to the same column are read as one terminal, in one scan."""
+        alike: dict[object, tuple[list[str], Column]] = {}
+        for name in column.shape.expected:
+            after = self._parser.after(column, name)
+            is_plain = name not in self._trails and self._terminals[name].is_plain
+            alike.setdefault(after if is_plain else name, ([], after))[0].append(name)
+        steps = []
+        for (name, *others), after in alike.values():
+            terminal = self._terminals[name]
+            if others:
+                words = sorted(w for n in (name, *others) for w in self._terminals[n].words)
+                terminal = Terminal(words=tuple(words), is_literal=True)
+            opening = self._lexicon.opening(terminal, boundary)
+            steps.append(_Step(opening, self._meter_of(name), self._trails.get(name, ()), after))
+        return steps
 
     def _search_rule(self, place: Place) -> Generator[Place, Found, Found]:
         boundary, tails, column = place
         found = Found(self._is_tight)
-        firsts = tails.by_byte.keys()
-        for name in column.shape.expected:
-            opening = self._opening(name, boundary)
-            if not opening.specials and firsts.isdisjoint(opening.scanner.moves.keys()):
+        for opening, meter, trail, after in self._steps(boundary, column):
+            if not opening.meets(tails):
                 continue
-            scan = self._lexicon.scan(tails, opening, self._meter_of(name))
-            if scan.inside or scan.beyond:
-                trail, after = self._trails.get(name, ()), self._parser.after(column, name)
-                for following in self._settle(found, trail, scan, after):
-                    found.include(trail, (yield following))
-                    if after.outermost:
-                        found.beyond.add((trail, following[0], following[1]))
+            scan = self._lexicon.scan(tails, opening, meter)
+            for following in self._settle(found, trail, scan, after):
+                found.include(trail, (yield following))
+                if after.outermost:
+                    found.beyond.add((trail, following[0], following[1]))
+        return self._compacted(found)
+
+    def _compacted(self, found: Found) -> Found:
+        """What is found in a rule is used at every depth, so its pieces are joined once."""
+        alike: dict[tuple[Trail, Boundary], list[Tails]] = {}
+        for trail, boundary, tails in found.beyond:
+            alike.setdefault((trail, boundary), []).append(tails)
+        found.beyond = {(*key, self._merged(group)) for key, group in alike.items()}
         return found
 
     def _search_stack(self, place: Place) -> Generator[Place, Found, Found]:

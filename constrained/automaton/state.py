@@ -10,10 +10,18 @@ import numpy as np
 from constrained.automaton.arrays import Array, Ints
 from constrained.automaton.branches import Branch
 from constrained.automaton.explorer import Explorer
-from constrained.automaton.graph import FINISHED, UNLIMITED, Node
-from constrained.automaton.guard import Guard, Parts
-from constrained.automaton.mask import Logits, Mask, apply_masks, as_words, on_host, shared_array
+from constrained.automaton.guard import Guard, Parts, number
+from constrained.automaton.mask import (
+    Logits,
+    Mask,
+    apply_masks,
+    as_words,
+    blank_for,
+    on_host,
+    shared_array,
+)
 from constrained.automaton.narrowing import follow
+from constrained.automaton.node import FINISHED, NOWHERE, UNLIMITED, Node
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError, TokenRejected
 
@@ -21,6 +29,7 @@ from constrained.errors import InputError, TokenRejected
 History: TypeAlias = "tuple[int, History] | None"
 KEPT_TOKENS = 256
 _INT32 = np.dtype(np.int32)
+_new = object.__new__
 
 
 class State:
@@ -76,19 +85,40 @@ class State:
 
     def advance(self, token: int) -> State:
         """The state after a token. Raises TokenRejected if the token is not allowed."""
-        node, left = self._node, self._left
-        move = node.moves.get(token)
-        if move is not None and (left >= node.need or left > UNLIMITED // 2) and left & 1023:
-            target, part, value, _ = move
-            if target is not None:
-                guard = self._guard
-                if part:
-                    limit = guard.limits.ranges.get(part)
-                    if limit is not None and value not in limit:
-                        self._reject(token)
-                    guard = guard.advance(part, value)
-                return State(self._explorer, target, guard, b"", left - 1, (token, self._history))
-        return self._advance_slowly(token)
+        node, guard, left = self._node, self._guard, self._left
+        if left < node.need or not left & 1023:
+            return self._advance_slowly(token)
+        target: Node | None
+        step = node.numbers
+        if step is not None and (value := step.values.get(token)) is not None:
+            _, part, target = step
+            limit = guard.limits.ranges.get(part)
+            if limit is not None and value not in limit:
+                self._reject(token)
+            guard, text = guard.advance(part, value), b""
+        else:
+            move = node.moves.get(token)
+            if move is None:
+                if (
+                    node is NOWHERE
+                    or type(token) is not int
+                    or not 0 <= token < self._explorer.size
+                ):
+                    return self._advance_slowly(token)
+                move = self._explorer.move(node, token)
+            target, is_checked, part, piece, text, _, _ = move
+            if target is None or (is_checked and token not in self.mask()):
+                return self._advance_slowly(token)
+            if part:
+                piece = self._text + piece
+                is_number = part in self._explorer.numbers
+                guard = guard.advance(part, number(piece) if is_number else piece)
+            elif text:
+                text = self._text + text
+        state = _new(State)  # a third quicker than a call of the class
+        state._explorer, state._node, state._guard = self._explorer, target, guard
+        state._text, state._left, state._history = text, left - 1, (token, self._history)
+        return state
 
     def mask(self) -> Mask:
         """The allowed tokens."""
@@ -97,6 +127,8 @@ class State:
             mask = node.masks.get(self._guard.limits)
             if mask is not None:
                 return mask
+            if choices := node.choices:
+                return choices.select(self._guard, self._text)
         return self._explorer.mask(node, self._guard, self._text, self._left)
 
     def allowed(self) -> Ints:
@@ -107,7 +139,7 @@ class State:
         """Set the forbidden tokens' logits to -inf, in place."""
         mask, row = self.mask(), shared_array(logits)
         if row is not None and row.shape == (mask.size,) and row.dtype.kind == "f":
-            mask.apply(row)
+            mask.apply(row, blank_for(logits))
         elif logits.ndim == 2:
             apply_masks([mask] * len(logits), logits, mask.size)
         else:
@@ -117,11 +149,12 @@ class State:
         """Write the mask as int32 words: token i is bit i % 32 of word i // 32."""
         mask = self.mask()
         words = mask.words
+        if out.dtype is not _INT32 or out.shape != self._explorer.bitmask_shape:
+            out = as_words(out, (mask.size + 31) // 32)
         if words is None:
-            words = mask.bits()
-        if out.dtype is not _INT32 or out.size != words.size:
-            out = as_words(out, words.size)
-        out[...] = words
+            mask.write_bits(out)
+        else:
+            out[...] = words
 
     def why_not(self, token: int) -> str | None:
         """What forbids a token: "grammar", "budget" or a guard's reason. None if nothing does."""
@@ -157,8 +190,9 @@ class State:
 
     def value_of(self, token: int) -> int | None:
         """A token's value if it is a whole number of the guard's here."""
-        move = self._node.moves.get(token) or self._explorer.move(self._node, token)
-        return int(move.value) if move.part in self._explorer.parts.numbers else None
+        if (step := self._node.numbers) and token in step.values:
+            return step.values[token]
+        return (self._node.moves.get(token) or self._explorer.move(self._node, token)).number
 
     def valid_prefix(self, tokens: Iterable[int]) -> list[State]:
         """The state after each draft token, up to the first that is not allowed."""
@@ -190,18 +224,20 @@ class State:
         found, reason = [], "grammar"
         for node, guard, text in self._positions():
             move = node.moves.get(token) or self._explorer.move(node, token)
-            for events, target in move.paths:
+            taken = set()
+            for events, target, group in move.paths:
                 outcome = follow(guard, text, events, self._explorer.numbers)
                 if isinstance(outcome, str):
                     reason = outcome
-                else:
+                elif group not in taken:
+                    taken.add(group)
                     found.append((target, *outcome))
         return found, "" if found else reason
 
     def _advance_slowly(self, token: Any) -> State:
         explorer, left, history = self._explorer, self._left, self._history
         if type(token) is not int:
-            token = token.__index__()
+            return self.advance(token.__index__())
         if not 0 <= token < explorer.size:
             raise TokenRejected(f"token {token} lies outside the {explorer.size:,} tokens")
         found, _ = self._outcomes(token)
@@ -261,7 +297,7 @@ class _Ambiguous(State):
 
     def __init__(self, branches: list[State]) -> None:
         first = branches[0]
-        super().__init__(first._explorer, _NOWHERE, first._guard, b"", first._left, first._history)
+        super().__init__(first._explorer, NOWHERE, first._guard, b"", first._left, first._history)
         self._branches = branches
 
     @property
@@ -294,7 +330,7 @@ class _Finished(State):
     __slots__ = ("_reason",)
 
     def __init__(self, last: State, reason: str) -> None:
-        super().__init__(last._explorer, _NOWHERE, last._guard, b"", last._left, last._history)
+        super().__init__(last._explorer, NOWHERE, last._guard, b"", last._left, last._history)
         self._reason = reason
 
     @property
@@ -320,9 +356,6 @@ class _Finished(State):
 
     def _with_left(self, left: int) -> State:
         return self
-
-
-_NOWHERE = Node(())  # has no moves and is never explored, so every call takes the slow way
 
 
 def _chain(tokens: list[int]) -> History:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 import numpy as np
 
-from constrained.automaton.arrays import Array, Ints, grouped, ranges
+from constrained.automaton.arrays import FEW, Array, Ints, Nodes, as_list, grouped, ranges
 from constrained.grammar.scanner import Scanner
 
-FEW = 150  # nodes that Python visits in the time that numpy needs to set out
 WIDE = 16  # bytes that a state reads, from which on it counts as reading a class
 
-Visits = Iterator[tuple[Scanner, Sequence[int] | Ints]]
+Visits = Iterator[tuple[Scanner, Nodes]]
 
 
 class TokenTrie:
@@ -47,36 +46,77 @@ class TokenTrie:
         self.fanout: Ints = np.bincount(parent[1:], minlength=size)
         self.first: Ints = np.append(1, 1 + self.fanout.cumsum())
         self._label, self._first = self.label.tobytes(), self.first.data
+        self._low, self._high, self._own, self._order = (
+            low.data,
+            high.data,
+            own.data,
+            self.order.data,
+        )
 
-    def children(self, nodes: Ints) -> Ints:
-        return ranges(self.first[nodes], self.fanout[nodes])
+    def children(self, nodes: Nodes) -> Nodes:
+        if not isinstance(nodes, list):
+            return ranges(self.first[nodes], self.fanout[nodes])
+        first = self._first
+        return [child for node in nodes for child in range(first[node], first[node + 1])]
 
-    def ranks(self, nodes: Ints) -> Ints:
+    def ranks(self, nodes: Nodes) -> Nodes:
         """The ranks in `order` of the tokens that end at some nodes."""
-        return ranges(self.low[nodes], self.own[nodes])
+        if not isinstance(nodes, list):
+            return ranges(self.low[nodes], self.own[nodes])
+        low, own = self._low, self._own
+        return [low[node] + i for node in nodes if own[node] for i in range(own[node])]
+
+    def ids(self, ranks: Nodes) -> Nodes:
+        return [self._order[r] for r in ranks] if isinstance(ranks, list) else self.order[ranks]
+
+    def by_byte(self, nodes: Nodes) -> Mapping[int, Nodes]:
+        if not isinstance(nodes, list):
+            return dict(grouped(self.label[nodes], nodes))
+        groups: dict[int, list[int]] = {}
+        for node in nodes:
+            groups.setdefault(self._label[node], []).append(node)
+        return groups
+
+    def not_covered(self, nodes: Nodes, ranks: Nodes) -> Nodes:
+        """Those nodes that have some token at or below them which is not among `ranks`."""
+        if isinstance(nodes, list) and isinstance(ranks, list) and len(nodes) <= FEW:
+            low, high, covers = self._low, self._high, set(ranks).issuperset
+            return [node for node in nodes if not covers(range(low[node], high[node]))]
+        nodes = np.asarray(nodes, np.intp)
+        lows, highs = self.low[nodes], self.high[nodes]
+        if len(nodes) + len(ranks) < len(self.order) // 16:
+            rising = np.sort(ranks)
+            covered = rising.searchsorted(highs) - rising.searchsorted(lows)
+        else:
+            is_covered = np.zeros(len(self.order) + 1, np.int32)
+            is_covered[1:][ranks] = 1
+            before = is_covered.cumsum(dtype=np.int32)
+            covered = before[highs] - before[lows]
+        kept: Ints = nodes[covered < highs - lows]
+        return kept
 
     def child(self, node: int, byte: int) -> int:
         """-1 if there is none."""
         return self._label.find(byte, self._first[node], self._first[node + 1])
 
-    def walk(self, starts: list[tuple[Ints, Scanner]]) -> Visits:
+    def walk(self, starts: list[tuple[Nodes, Scanner]]) -> Visits:
         """From nodes paired with states, all nodes that the states can read on to, by state.
 
         A keyword meets a handful of nodes and a string meets them all, so the walk starts in
         Python and moves to numpy if it turns out to be wide.
         """
-        if sum(len(nodes) for nodes, _ in starts) > FEW:
+        if sum([len(nodes) for nodes, _ in starts]) > FEW:
             yield from self._walk_levels(starts)
             return
         label, first = self._label, self._first
-        queue = [(node, state) for nodes, state in starts for node in nodes.tolist()]
+        queue = [(node, state) for nodes, state in starts for node in as_list(nodes)]
         reached: dict[Scanner, list[int]] = {}
         for done, (node, state) in enumerate(queue):
             if len(queue) - done > FEW:
                 waiting: dict[Scanner, list[int]] = {}
                 for other, its_state in queue[done:]:
                     waiting.setdefault(its_state, []).append(other)
-                yield from self._walk_levels([(np.array(n), s) for s, n in waiting.items()])
+                yield from self._walk_levels([(n, s) for s, n in waiting.items()])
                 break
             reached.setdefault(state, []).append(node)
             low, high = first[node], first[node + 1]
@@ -91,7 +131,7 @@ class TokenTrie:
                 queue += [(c, moves[label[c]]) for c in range(low, high) if label[c] in moves]
         yield from reached.items()
 
-    def _walk_levels(self, starts: list[tuple[Ints, Scanner]]) -> Visits:
+    def _walk_levels(self, starts: list[tuple[Nodes, Scanner]]) -> Visits:
         table = _Table()
         nodes = np.concatenate([nodes for nodes, _ in starts])
         states = np.repeat([table.number(s) for _, s in starts], [len(n) for n, _ in starts])

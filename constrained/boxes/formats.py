@@ -69,7 +69,9 @@ class Format:
         firm = numbers | (used & {OPEN, CLOSE, ABSENT})
         if "point" in self.kinds:  # whatever tells a point from a box
             firm |= set(in_box).symmetric_difference(self._terminals_of("point")) - {LABEL}
-        self.parts = Parts(names, numbers, firm, _ABOVE, _BLOCK_KINDS, self.facts.block_ends)
+        ever_open = names - {*self.element_starts, self.ref_part, self.order[2]}
+        ends = self.facts.block_ends
+        self.parts = Parts(names, numbers, firm, _ABOVE, _BLOCK_KINDS, ends, ever_open)
         self.top = {name: _highest(self.grammar.terminals[name]) for name in CORNERS}
 
     def __reduce__(self) -> tuple[object, tuple[str, str]]:

@@ -15,6 +15,7 @@ REMEMBERED_GROUPS = 1024  # keeps a step's cost flat; a longer cycle ends by the
 
 Box = tuple[int, int, int, int]
 _NEVER = range(0)
+_new = object.__new__
 
 
 def overlap(a: Sequence[float], b: Sequence[float], edge: float = 1) -> float:
@@ -116,7 +117,9 @@ class BoxGuard:
                 limits = rules.point_only
             else:
                 limits = step[values[rules.partners[count]]]
-            return BoxGuard(rules, limits, values, self.tally)
+            guard = _new(BoxGuard)  # quicker than a call of the class
+            guard.rules, guard.limits, guard.values, guard.tally = rules, limits, values, self.tally
+            return guard
         format, tally = rules.format, self.tally
         if part == LABEL:
             tally = self._labelled(value)
@@ -150,4 +153,6 @@ class BoxGuard:
             limits = rules.answer_over
         else:
             limits = rules.group_over if run >= RUN_LIMIT else rules.idle
-        return BoxGuard(rules, limits, (), Tally(label, box, run, count, group, earlier))
+        return BoxGuard(
+            rules, limits, (), tuple.__new__(Tally, (label, box, run, count, group, earlier))
+        )

@@ -38,7 +38,7 @@ class Inliner:
     def _callees_first(self, start: str) -> Iterator[str]:
         seen, stack = {start}, [(start, iter(_symbols(self.tables[start])))]
         while stack:
-            name, callees = stack[-1]
+            callees = stack[-1][1]
             if callee := next((c for c in callees if c in self.tables and c not in seen), None):
                 seen.add(callee)
                 stack.append((callee, iter(_symbols(self.tables[callee]))))
@@ -93,14 +93,21 @@ class Inliner:
         """A call is a jump if the caller can then end, or else do only what the callee can."""
         finals = [edges.items() for is_final, edges in table if is_final]
         returns = {edges[name] for _, edges in table if name in edges}
-        idle = [r for r in returns if table[r].is_final and all(table[r].edges.items() <= e for e in finals)]
+        idle = [
+            r
+            for r in returns
+            if table[r].is_final and all(table[r].edges.items() <= e for e in finals)
+        ]
         if not idle:
             return table
         sketch = Sketch(self._spend)
         entry = sketch.add(None)
         jumps = {entry + 1 + row for row in idle}  # the rows' steps are the next to be added
         rows = _embed(
-            sketch, table, END, lambda s, to: entry if s == name and to in jumps else sketch.add(s, to)
+            sketch,
+            table,
+            END,
+            lambda s, to: entry if s == name and to in jumps else sketch.add(s, to),
         )
         sketch.targets[entry] += (step for step in sketch.targets[rows[0]] if step != END)
         return sketch.table(rows[0])

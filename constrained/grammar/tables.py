@@ -37,7 +37,8 @@ class Sketch:
     def table(self, start: int) -> Table:
         numbers: dict[frozenset[int], int] = {}
         by_seeds: dict[tuple[int, ...], int] = {}
-        places, table = [], []
+        places: list[frozenset[int]] = []
+        table = []
 
         def row_at(*seeds: int) -> int:
             if seeds not in by_seeds:

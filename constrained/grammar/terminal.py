@@ -28,6 +28,10 @@ class Terminal:
         return compile_regex(self.pattern, True) if self.is_whole else compile_regex(self.pattern)
 
     @property
+    def is_plain(self) -> bool:
+        return self.is_literal and bool(self.words)
+
+    @property
     def takes_special_tokens(self) -> bool:
         return self.is_literal or bool(self.pattern and self.regex.is_tag_shaped())
 
