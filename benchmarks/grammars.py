@@ -2,13 +2,14 @@
 
 import random
 from pathlib import Path
+from time import perf_counter
 
 import numpy as np
 import torch
 
 from benchmarks.documents import TEXTS
-from benchmarks.harness import duration, heading, row, seconds, settle, tokenizer
-from benchmarks.peers import PEERS, Ours, best_kernel, bitmask, logits
+from benchmarks.harness import duration, heading, row, settle, tokenizer
+from benchmarks.peers import PATIENCE, PEERS, Ours, best_kernel, bitmask, logits
 
 torch.set_num_threads(1)
 TOKENS = 5000
@@ -54,19 +55,23 @@ def speed(options):
 
 def _measure(kind, words, text, documents, kernel):
     colds = []
-    for number in range(3):  # a new vocabulary each time, so that nothing learned is kept
-        engine, compiled = kind(words), []
-        if kind is Ours:
-            _forget_patterns()
+    for tokens in documents[:3]:  # a new vocabulary each time, so that nothing learned is kept
+        engine = kind(words)
+        _forget_patterns()
         settle()
-        cold = seconds(lambda e=engine, c=compiled: c.append(e.compile(text)))
-        colds.append(cold + steps(engine, compiled[0], documents[number], kernel).sum())
-        if colds[0] > 5:
+        start = perf_counter()
+        compiled = engine.compile(text)
+        compiling = perf_counter() - start
+        times = steps(engine, compiled, tokens, kernel)
+        if len(times) < len(tokens):
+            raise ValueError(
+                f"stopped after {len(times):,} tokens, at {duration(times.mean())} each"
+            )
+        colds.append(compiling + times.sum())
+        if colds[0] > PATIENCE:
             break
-    times = []
-    for tokens in documents[3 : 6 if colds[0] > 5 else None]:
-        times.append(steps(engine, compiled[0], tokens, kernel))
-    return float(np.median(colds)), np.concatenate(times[-3:])
+    warm = [steps(engine, compiled, tokens, kernel) for tokens in documents[3:]]
+    return float(np.median(colds)), np.concatenate(warm[-3:])
 
 
 def _forget_patterns():

@@ -19,6 +19,7 @@ import xgrammar
 from benchmarks.harness import SIZE, race
 from constrained import Automaton, Grammar, Vocabulary
 
+PATIENCE = 5  # seconds, after which `steps` gives up on a text
 WORDS = (SIZE + 31) // 32
 
 
@@ -70,6 +71,8 @@ class Peer:
             if not take(token):
                 raise ValueError(f"{self.name} rejects a valid text")
             times.append(perf_counter())
+            if times[-1] > times[0] + PATIENCE:
+                break
         return np.diff(times)
 
 

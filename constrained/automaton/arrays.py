@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 Ints: TypeAlias = NDArray[np.intp]
 Array: TypeAlias = NDArray[Any]
 # Most searches meet a handful of nodes, where Python is quicker, and a few meet them all.
-Nodes: TypeAlias = list[int] | Ints
+Nodes: TypeAlias = Sequence[int] | Ints
 
 FEW = 150  # items that Python handles in the time that numpy needs to set out
 ITEM_BYTES = np.dtype(np.intp).itemsize
@@ -41,7 +41,8 @@ def grouped(keys: Array, values: Ints) -> Iterator[tuple[int, Ints]]:
 
 def distinct(values: Ints) -> Ints:
     """Sorted, each once. Several times quicker than `np.unique`, which hashes first."""
-    values = np.sort(values)
+    # A short array is mostly a few rising runs, which the stable sort merges at once.
+    values = np.sort(values, kind="stable" if len(values) < 2048 else None)
     is_new = np.empty(len(values), bool)
     is_new[:1] = True
     np.not_equal(values[1:], values[:-1], out=is_new[1:])
@@ -66,5 +67,6 @@ def joined(parts: Sequence[Nodes]) -> Nodes:
     return whole
 
 
-def as_list(nodes: Nodes) -> list[int]:
-    return nodes if isinstance(nodes, list) else nodes.tolist()
+def as_list(nodes: Nodes) -> Sequence[int]:
+    few: Sequence[int] = nodes.tolist() if isinstance(nodes, np.ndarray) else nodes
+    return few

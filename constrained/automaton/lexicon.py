@@ -117,11 +117,12 @@ class Lexicon:
     def _join(self, masks: frozenset[Mask]) -> Mask:
         if len(masks) == 1:
             return next(iter(masks))
-        ids = np.frombuffer(b"".join([mask.data for mask in masks if mask.is_sparse]), np.intp)
-        dense = frozenset([mask for mask in masks if not mask.is_sparse])
+        few = [mask.data if mask.is_sparse else mask.extra.tobytes() for mask in masks]
+        ids = np.frombuffer(b"".join(few), np.intp)
+        dense = frozenset([mask.base or mask for mask in masks if not mask.is_sparse])
         if not dense:
             return self.mask(ids)
-        if len(dense) == len(masks):
+        if dense == masks:
             bits = np.bitwise_or.reduce([np.frombuffer(mask.data, np.uint8) for mask in dense])
             return self._intern(int(np.count_nonzero(np.unpackbits(bits))), bits.tobytes())
         base = self.union(dense)

@@ -115,6 +115,8 @@ class Choices:
         return self._unions.get((mask, *passed)) or self._with(mask, passed)
 
     def _with(self, mask: Mask, tokens: list[int]) -> Mask:
+        if not tokens:
+            return mask
         key = mask, *tokens
         if key not in self._unions:
             with BUILDING:

@@ -22,6 +22,8 @@ from constrained.grammar.reader import Reading
 from constrained.grammar.scanner import Boundary
 from constrained.grammar.terminal import Terminal
 
+MANY_MASKS = 8
+
 Trail = tuple[str, ...]  # the guarded parts that a token touches
 Place = tuple[Boundary, Tails, Column]
 Key = TypeVar("Key", bound=Hashable)
@@ -62,6 +64,9 @@ class Found:
             self.beyond |= other.beyond
 
 
+_NONE = Found(False)
+
+
 def _evaluate(
     root: Key, search: Callable[[Key], Generator[Key, Found, Found]], known: dict[Key, Found]
 ) -> Found:
@@ -73,7 +78,7 @@ def _evaluate(
         try:
             needed = steps.send(result) if result else next(steps)
         except StopIteration as done:
-            result = known[key] = done.value
+            result = known[key] = done.value if done.value.groups or done.value.beyond else _NONE
             stack.pop()
         else:
             if not (result := known.get(needed)):
@@ -207,6 +212,9 @@ class Reach:
         alike: dict[tuple[Trail, Boundary], list[Tails]] = {}
         for trail, boundary, tails in found.beyond:
             alike.setdefault((trail, boundary), []).append(tails)
+        for key, (trail, exits, masks) in found.groups.items():
+            if len(masks) > MANY_MASKS:
+                found.groups[key] = trail, exits, {self._lexicon.union(frozenset(masks))}
         found.beyond = {(*key, self._merged(group)) for key, group in alike.items()}
         return found
 

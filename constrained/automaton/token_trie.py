@@ -54,28 +54,30 @@ class TokenTrie:
         )
 
     def children(self, nodes: Nodes) -> Nodes:
-        if not isinstance(nodes, list):
+        if isinstance(nodes, np.ndarray):
             return ranges(self.first[nodes], self.fanout[nodes])
         first = self._first
         return [child for node in nodes for child in range(first[node], first[node + 1])]
 
     def ranks(self, nodes: Nodes) -> Nodes:
         """The ranks in `order` of the tokens that end at some nodes."""
-        if not isinstance(nodes, list):
+        if isinstance(nodes, np.ndarray):
             return ranges(self.low[nodes], self.own[nodes])
         low, own = self._low, self._own
         return [low[node] + i for node in nodes if own[node] for i in range(own[node])]
 
     def ids(self, ranks: Nodes) -> Nodes:
-        return [self._order[r] for r in ranks] if isinstance(ranks, list) else self.order[ranks]
+        return (
+            self.order[ranks] if isinstance(ranks, np.ndarray) else [self._order[r] for r in ranks]
+        )
 
     def by_byte(self, nodes: Nodes) -> Mapping[int, Nodes]:
-        if not isinstance(nodes, list):
+        if isinstance(nodes, np.ndarray):
             return dict(grouped(self.label[nodes], nodes))
         groups: dict[int, list[int]] = {}
         for node in nodes:
             groups.setdefault(self._label[node], []).append(node)
-        return groups
+        return {byte: tuple(group) for byte, group in groups.items()}  # the collector skips these
 
     def not_covered(self, nodes: Nodes, ranks: Nodes) -> Nodes:
         """Those nodes that have some token at or below them which is not among `ranks`."""
