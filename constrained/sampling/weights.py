@@ -10,21 +10,29 @@ from constrained.automaton.arrays import Array
 from constrained.errors import ModelError
 
 _STRETCH = 512
+_LONG = 30_000
+
+
+def _exponentials(shifted: Array) -> float:
+    """Exponentiate in place, and return the sum. On a whole row torch's exp2 takes half the time."""
+    if len(shifted) < _LONG or shifted.dtype != np.float32:
+        return float(np.exp(shifted, out=shifted).sum())
+    import torch
+
+    return float(torch.from_numpy(shifted).mul_(math.log2(math.e)).exp2_().sum())
 
 
 def weights(logits: Array) -> Array:
     """Probabilities up to a factor: the largest is 1."""
     shifted: Array = logits - logits.max()
-    return np.exp(shifted, out=shifted)
+    _exponentials(shifted)
+    return shifted
 
 
 def log_sum(logits: Array) -> float:
     """The log of the summed exponentials; -inf for none."""
     top = float(logits.max(initial=-np.inf))
-    if not math.isfinite(top):
-        return top
-    shifted = logits - top
-    return top + math.log(np.exp(shifted, out=shifted).sum())
+    return top + math.log(_exponentials(logits - top)) if math.isfinite(top) else top
 
 
 def normaliser(row: Array) -> float:
@@ -53,6 +61,13 @@ def largest(values: Array, count: int) -> Array:
     """The indices of the `count` largest values, in index order. Of equal ones, the first."""
     if count >= len(values):
         return np.arange(len(values))
+    if count <= 8 and len(values) > _LONG:  # argmax is the quickest pass that there is
+        rest, found = values.copy(), set()
+        for _ in range(count):
+            found.add(best := int(rest.argmax()))
+            rest[best] = -np.inf
+        if len(found) == count:
+            return np.array(sorted(found))
     candidates = None
     if len(values) > 64 * count:  # the stretches' tops give a floor that few values pass
         tops = np.maximum.reduceat(values, np.arange(0, len(values), len(values) // (4 * count)))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 from constrained.errors import optional_import
 from constrained.trie.node import TrieNode
 from constrained.trie.trie import Trie
+
+_NOT_IN_FONT = "[^\x00-\u04ff]"  # past Latin, Greek and Cyrillic
 
 
 def plot_trie(trie: Trie, axes: Any = None, *, limit: int = 80) -> Any:
@@ -30,7 +33,8 @@ def plot_trie(trie: Trie, axes: Any = None, *, limit: int = 80) -> Any:
             line = (places[parent][0], x), (places[parent][1], y)
             axes.plot(*line, color="0.7", linewidth=0.5 + 7 * shares[node], zorder=1)
         options = {"ha": "center", "fontsize": 8, "parse_math": False}
-        axes.annotate(trie.name_of(node), (x, y), (0, 6), textcoords="offset points", **options)
+        name = re.sub(_NOT_IN_FONT, lambda found: ascii(found[0])[1:-1], trie.name_of(node))
+        axes.annotate(name, (x, y), (0, 6), textcoords="offset points", **options)
     logs = {node: node.log_bound / math.log(10) for node in places if node.is_expanded}
     lowest = min([-1, *filter(math.isfinite, logs.values())])
     dots = axes.scatter(
