@@ -1,11 +1,13 @@
 """Drives a user's own copy of LocateAnything's generate_utils.py, which we may not ship."""
 
 import importlib.util
+import warnings
 
 import torch
 
-from constrained import Result
+from constrained import Result, Sampling
 from constrained.models.prefixes import Query
+from constrained.sampling.sampler import Sampler
 
 TAGS = {
     "box_start": "<box>",
@@ -22,6 +24,7 @@ TAGS = {
 
 class Official:
     def __init__(self, path, vocabulary):
+        warnings.filterwarnings("ignore", module="generate_utils")
         spec = importlib.util.spec_from_file_location("generate_utils", path)
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
         self.module, self.vocabulary, self.eos = module, vocabulary, vocabulary.eos[0]
@@ -36,8 +39,9 @@ class Official:
         found = self.module.handle_pattern(boxes[0] if boxes[0].any() else slots[0], self.ids, mode)
         return [int(token) for token in found["tokens"]], found["need_switch_to_ar"]
 
-    def answer(self, cache, prompt, mode, max_tokens):
-        """The official loop, greedy, on any of our models."""
+    def answer(self, cache, prompt, mode, max_tokens, **sampling):
+        """The official loop, on any of our models."""
+        sampler = Sampler(Sampling(**sampling, seed=sum(prompt.ids)) if sampling else None)
         tokens, passes, is_slow = [], 0, mode == "slow"
         coordinates = range(self.ids["coord_start_token_id"], self.ids["coord_end_token_id"] + 1)
         while len(tokens) < max_tokens and self.eos not in tokens:
@@ -46,10 +50,13 @@ class Official:
                 cache.advance([query])
             if not is_slow:
                 history = torch.tensor(query.ids)
-                more, is_slow = self.block(torch.from_numpy(query.logits), history, mode)
+                more, is_slow = self.block(
+                    torch.from_numpy(query.logits), history, mode, **sampling
+                )
                 tokens = tokens + more
                 continue
-            tokens = [*tokens, token := int(query.logits[0].argmax())]
+            token = sampler.choose(query.logits[0], self.vocabulary.all_ids, query.ids)
+            tokens = [*tokens, token]
             if mode == "hybrid" and token == self.ids["box_end_token_id"]:
                 is_slow = False
             elif (

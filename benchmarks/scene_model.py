@@ -52,7 +52,7 @@ class Scene(NamedTuple):
         return [token for part in listed for token in part] + [self.noise, ANSWER]
 
     def answer(self, rng):
-        order = sorted(self.objects, key=lambda found: (found[0], rng.gauss(found[1][0], 8)))
+        order = sorted(self.objects, key=lambda found: (found[0], rng.gauss(found[1][0], 60)))
         text, last = "", None
         for label, box in order:
             values = (min(max(round(rng.gauss(v, self.noise)), 0), 1000) for v in box)

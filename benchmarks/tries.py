@@ -134,7 +134,7 @@ def true_distribution(model, grammar, budget):
         level = [entry for entry in following if not entry[1].finish_reason and entry[2] > 1e-13]
         if not level:
             break
-    return {text: mass / masses.total() for text, mass in masses.items()}
+    return {text: mass / masses.total() for text, mass in masses.items() if mass}
 
 
 def distance(results, truth):
@@ -145,7 +145,7 @@ def distance(results, truth):
 
 
 def faithfulness(_):
-    """Total variation from the truth / model rows, for runs of n from a cold trie, pooled to 2,000"""
+    """Total variation from the truth / model rows, for cold runs of n samples, pooled to 2,000"""
     methods = "exact", "asap", "masked", "smc", "mcmc", "rejection"
     heading("Task", "n", "Noise", *methods)
     smol, rng = load_model(SMOLLM), random.Random(0)
@@ -157,6 +157,8 @@ def faithfulness(_):
             cells = []
             for method in methods:
                 settings = {"n": n, "max_tokens": budget, "method": method, "progress": False}
+                if method == "rejection":  # or it takes minutes, on rows that it already has
+                    settings["max_attempts"] = 10 * n
                 try:
                     runs = [
                         sample(model, [], grammar, seed=rng.randrange(10**9), **settings)

@@ -9,8 +9,8 @@ from constrained import detect, draw, generate, load_model, parse_boxes
 
 picture, labels = Path(__file__).with_name("house.png"), ["house", "tree", "sun"]
 prompt = (
-    "Locate the house, the tree and the sun. Write each as "
-    "<ref>name</ref><box><x1><y1><x2><y2></box>, with coordinates from 0 to 1000."
+    "Where are the house, the tree and the sun? Example answer: "
+    "<ref>cat</ref><box><120><340><560><780></box><ref>dog</ref><box><420><310><660><720></box>"
 )
 # The picture is small, so it need not be cut into tiles.
 options = {"do_image_splitting": False}
@@ -29,4 +29,4 @@ for problem in found.problems:
 
 Path("out").mkdir(exist_ok=True)
 draw(found, picture).save("out/house.png")
-print("Drawn to out/house.png. This small model is not trained to locate: its boxes are guesses.")
+print("Drawn to out/house.png. SmolVLM is not trained to locate, and may just copy the example.")

@@ -14,7 +14,7 @@ _LONG = 30_000
 
 
 def _exponentials(shifted: Array) -> float:
-    """Exponentiate in place, and return the sum. On a whole row torch's exp2 takes half the time."""
+    """Exponentiate in place, and return the sum. On a whole row torch's exp2 is the quickest."""
     if len(shifted) < _LONG or shifted.dtype != np.float32:
         return float(np.exp(shifted, out=shifted).sum())
     import torch
