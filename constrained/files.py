@@ -46,7 +46,7 @@ def replacing(path: str | PathLike[str]) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         draft.replace(target)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -64,10 +64,15 @@ def check_writable(path: Path) -> None:
         raise InputError(f"cannot write {path}: {folder} is not a folder that can be written to")
 
 
+def common_folder(paths: Iterable[Any]) -> str:
+    folders: list[str] = [os.path.dirname(os.path.abspath(path)) for path in paths]
+    return os.path.commonpath(folders or ["."])
+
+
 def relative_names(paths: Iterable[Any], root: str | PathLike[str] | None = None) -> list[str]:
     """From `root`, or else from the folder that holds them all."""
     whole = [Path(os.path.abspath(path)) for path in paths]
-    base = os.path.abspath(root or os.path.commonpath([path.parent for path in whole] or [Path()]))
+    base = os.path.abspath(root or common_folder(whole))
     if outside := [path for path in whole if not path.is_relative_to(base)]:
         raise InputError(f"{outside[0]} is not under {base}")
     return [path.relative_to(base).as_posix() for path in whole]

@@ -16,7 +16,8 @@ Picture: TypeAlias = "str | PathLike[str] | Image.Image | Array"
 
 MAX_PIXELS = 150_000_000
 SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+    {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".webp"}
+    | {".pbm", ".pgm", ".ppm", ".tif", ".tiff"}
 )
 # Pillow goes by content, and would hand an EPS file of any name to Ghostscript.
 _FORMATS = sorted({name for s, name in Image.registered_extensions().items() if s in SUFFIXES})
@@ -49,6 +50,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
         # Cameras store 10, 12 or 14 bits in 16, so white is the top of the bits in use.
         top = int(values.max())
         white = 1 if image.mode == "F" and top <= 1 else max(255, (1 << top.bit_length()) - 1)
+        values[values == image.info.get("transparency", -1)] = white
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         backdrop = Image.new("RGBA", image.size, "white")

@@ -7,11 +7,8 @@ from pathlib import Path
 
 from constrained import detect, draw, generate, load_model, parse_boxes
 
-picture, labels = Path(__file__).with_name("house.png"), ["house", "tree", "sun"]
-prompt = (
-    "Where are the house, the tree and the sun? Example answer: "
-    "<ref>cat</ref><box><120><340><560><780></box><ref>dog</ref><box><420><310><660><720></box>"
-)
+picture, labels = Path(__file__).with_name("house.png"), ["house"]
+prompt = "Find the house. Answer like this: <ref>dog</ref><box><120><340><560><780></box>"
 # The picture is small, so it need not be cut into tiles.
 options = {"do_image_splitting": False}
 model = load_model("HuggingFaceTB/SmolVLM-256M-Instruct", processor_options=options)

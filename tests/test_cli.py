@@ -183,6 +183,37 @@ def test_a_manifest_sets_labels_by_line(run, photos):
     assert 'line 2: "labels" must be a list' in run("detect bad.jsonl --model m", status=2)
 
 
+def test_an_edited_manifest_doubles_nothing(run, photos):
+    command, manifest = "detect photos/list.jsonl --model m -o out.jsonl", photos / "list.jsonl"
+    for note in 1, 2:
+        manifest.write_text(json.dumps({"image": "a.png", "note": note}))
+        run(command)
+    manifest.write_text('{"image": "a.png", "labels": ["dog"]}')
+    assert "with other settings" in run(command, status=2)
+    assert len(lines()) == 1
+
+
+def test_drawings_are_never_inputs_and_never_stop_a_job(run, photos):
+    picture(size=(70_000, 2)).save(photos / "a.png")  # too wide for JPEG
+    command = "detect photos --model m -o out.jsonl"
+    run(command)
+    assert "cannot write" in run(command, "--draw", "photos/sub", status=1)
+    assert len(list(photos.glob("sub/**/*.jpg"))) == 15
+    run(command)
+    assert len(lines()) == 16
+
+
+def test_a_damaged_results_file_is_refused_and_kept(run, photos):
+    run("detect photos --model m -o out.jsonl")
+    whole, path = Path("out.jsonl").read_bytes(), Path("bad.jsonl")
+    path.write_bytes(damaged := whole.replace(b"\n", b"\r"))
+    run("detect photos --model m -o bad.jsonl", status=2)
+    assert path.read_bytes() == damaged
+    for old, new in (b'"cat",', b"5,"), (b"[0.0,", b"[null,"), (b"[0.0,", b"[900,"):
+        path.write_bytes(whole.replace(old, new))
+        assert "damaged" in run("export bad.jsonl --coco coco.json", status=2)
+
+
 def test_export_filters_and_keeps_equal_names_apart(run, photos):
     run("detect photos --model m -o out.jsonl")
     run("export out.jsonl --yolo yolo --coco coco.json --draw drawn")

@@ -35,6 +35,11 @@ def test_a_box_that_geometry_forced_is_a_problem_and_no_detection():
     assert [problem.kind for problem in found.problems] == ["geometry"]
 
 
+def test_a_box_with_no_label_is_a_problem_if_several_were_asked_for():
+    [found] = detect(Scripted(box(1, 2, 3, 4)), [picture()], labels=["cat", "dog"])
+    assert (len(found), [problem.kind for problem in found.problems]) == (0, ["label"])
+
+
 def test_a_runaway_keeps_one_box():
     [found] = detect(Scripted(box(1, 2, 300, 400) * 10), [picture()], labels=["cat"])
     assert len(found) == 1

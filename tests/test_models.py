@@ -134,6 +134,29 @@ def test_llava():
         check_scores(model, ids, result, pixel_values=prompt.media["pixel_values"])
 
 
+def test_paligemma_whose_prompt_sees_itself_whole():
+    torch.manual_seed(0)
+    eyes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "image_size": 8}
+    config = transformers.PaliGemmaConfig(
+        vision_config={"num_hidden_layers": 1, "patch_size": 4, **eyes},
+        text_config={"model_type": "gemma", "head_dim": 8, **LLAMA},
+        image_token_index=255,
+        projection_dim=32,
+    )
+    network = transformers.PaliGemmaForConditionalGeneration(config)
+    model, ids = load_model(network, tokenizer=BYTES), torch.tensor([[255] * 4 + [1, 7, 9]])
+    media = {"input_ids": ids, "pixel_values": torch.randn(1, 3, 8, 8), "token_type_ids": 0 * ids}
+    media["attention_mask"] = torch.ones_like(ids)
+    [result] = generate(model, [Prompt(tuple(ids[0].tolist()), 7, "p", media)], None, max_tokens=6)
+    own = network.generate(
+        **media, max_new_tokens=6, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    rows = torch.cat(own.logits).log_softmax(1)
+    assert result.logprobs == pytest.approx(rows.max(1).values.tolist(), abs=1e-3)
+    with pytest.raises(InputError, match="needs a picture"):
+        model.encode([1, 2])
+
+
 def test_smollm_equals_its_own_generate(smol_model):
     chat = [{"role": "user", "content": "Name a colour."}]
     assert smol_model.network.dtype == torch.float32

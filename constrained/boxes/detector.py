@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from constrained.automaton.automaton import Automaton
 from constrained.automaton.result import Result
 from constrained.boxes.detections import Detections
+from constrained.boxes.facts import TASKS
 from constrained.boxes.formats import format_for_model, load_format
 from constrained.boxes.language import box_grammar, label_list
 from constrained.boxes.parsing import Size, parse_boxes
@@ -62,6 +63,8 @@ class Detector:
 
     def _prompts(self, labels: list[str] | None) -> list[tuple[str, list[str] | None]]:
         """One prompt for all labels where the task takes a list, and else one for each."""
+        if self.task not in (None, *TASKS):
+            raise InputError(f"there is no task {self.task!r}, only: {', '.join(TASKS)}")
         if self.prompt is not None:
             return [(self.prompt, labels)]
         facts, name = self._format.facts, self._format.name
@@ -126,6 +129,7 @@ class Detector:
                 self._format,
                 size=size,
                 model_size=model_size,
+                labels=labels,
                 stop_runaways=self.stop_runaways,
             )
             parts.append(_with_asked_labels(found, labels) if labels else found)

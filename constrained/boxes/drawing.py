@@ -54,13 +54,23 @@ def draw(
     return image
 
 
+def is_drawing(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return _SIGNATURE in file.read(256)
+    except OSError:
+        return False
+
+
 class Gallery:
     """Where drawings go: a file for one picture, or a folder laid out as the pictures are.
 
     A drawing may replace an earlier drawing, and no other file. That is checked for all at once.
     """
 
-    def __init__(self, path: Path, images: Sequence[str], font: str | None = None) -> None:
+    def __init__(
+        self, path: Path, images: Sequence[str], font: str | None = None, root: str | None = None
+    ) -> None:
         self._font, images = font, list(dict.fromkeys(images))
         _font(font, 11)
         if path.suffix.lower() in SUFFIXES and not path.is_dir():
@@ -68,13 +78,15 @@ class Gallery:
                 raise InputError(f"cannot draw to {path}: name a folder, or one .png or .jpg file")
             targets = [path]
         else:  # the whole name stays, so that a.png and a.jpg get a drawing each
-            targets = [path / f"{name}.jpg" for name in relative_names(images)]
+            targets = [path / f"{name}.jpg" for name in relative_names(images, root)]
         self._targets, inputs = dict(zip(images, targets, strict=True)), set(images)
         check_writable(targets[0])
         for target in filter(Path.exists, targets):
-            with target.open("rb") as file:
-                if _SIGNATURE not in file.read(256) or os.path.abspath(target) in inputs:
-                    raise InputError(f"{target} is not a drawing of ours; choose another place")
+            if not is_drawing(target) or os.path.abspath(target) in inputs:
+                raise InputError(f"{target} is not a drawing of ours; choose another place")
+
+    def lacks(self, image: str) -> bool:
+        return image in self._targets and not self._targets[image].exists()
 
     def add(self, image: str, found: Detections) -> None:
         drawing, target = draw(found, image, font=self._font), self._targets[image]

@@ -10,7 +10,7 @@ from constrained.errors import GrammarError, point_at
 
 TASKS = "categories", "matches", "phrase", "all", "text", "find_text", "region", "point"
 
-_FACT = re.compile(r"^[ \t]*//[ \t]*@(\S+)[ \t]*(.*?)[ \t]*$", re.MULTILINE)
+_FACT = re.compile(r"^[^\S\n]*//[^\S\n]*@(\S+)[^\S\n]*(.*?)[^\S\n]*$", re.MULTILINE)
 _KEYS = {"scale", "offset", "escape", "end", "block_end", "model", "join"}
 _KEYS |= {f"prompt.{task}" for task in TASKS}
 

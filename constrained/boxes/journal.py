@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
@@ -23,12 +23,12 @@ LONGEST_SETTING = 100  # characters; every record holds the settings, so a longe
 
 
 class Journal:
-    """`done` holds the items that have a record, and `failed` counts those that are errors."""
+    """`done` holds the keys of the items with a record. `failed` counts the errors among them."""
 
     def __init__(self, path: Path, settings: Mapping[str, Any], retry: bool) -> None:
         self.path = path
         self.settings = {name: _brief(v) for name, v in settings.items() if v is not None}
-        self.done: set[Item] = set()
+        self.done: set[tuple[str, str]] = set()
         self.failed = 0
         self._file: BinaryIO | None = None
         self._synced = monotonic()
@@ -54,8 +54,19 @@ class Journal:
             )
 
     def _count(self, record: Record) -> None:
-        self.done.add(Item.of(record["image"], record.get("entry", {})))
+        self.done.add(Item.of(record["image"], record.get("entry", {})).key)
         self.failed += "error" in record
+
+    def waiting(self, items: Sequence[Item]) -> list[Item]:
+        """The items with no record. Refuses a picture that was done with a query since changed."""
+        images = {item.image for item in items}
+        for image, query in sorted(self.done - {item.key for item in items}):
+            if image in images:
+                raise InputError(
+                    f"{self.path} holds a result for {image} with other settings, {query}. "
+                    "Remove that line, or choose another output"
+                )
+        return [item for item in items if item.key not in self.done]
 
     def write(self, record: Record) -> None:
         self._file = self._file or self.path.open("ab")

@@ -43,7 +43,7 @@ def parse_boxes(
 
     Given a Result or a LogitsProcessor's report in place of text, it also leaves out what the
     constraint made up. `model_size` is the resized picture's, for formats that count its pixels.
-    With `labels`, any other label is a problem.
+    With `labels`, any other label is a problem, and so is none at all if there are several.
     """
     format = load_format(format)
     answer = Result([], [], None)
@@ -51,7 +51,7 @@ def parse_boxes(
         answer, text = text, text.text
     if not isinstance(text, str):
         raise InputError(f"parse_boxes reads a string, not {type(text).__name__}")
-    asked = None if labels is None else {None, *label_list(labels)}
+    asked = None if labels is None else set(label_list(labels))
     ruler = _Ruler(format, size, model_size)
     data = _without_end(text, format).encode(errors="replace")
     cutter = Cutter(format, box_grammar(format), data)
@@ -72,8 +72,10 @@ def parse_boxes(
             verdict = "geometry", "it lies outside the picture"
         elif i in repeats:
             verdict = "runaway", "a repeat in a runaway"
-        elif asked and label not in asked:
+        elif asked and label is not None and label not in asked:
             verdict = "label", "this label was not asked for"
+        elif asked and label is None and box and len(asked) > 1:
+            verdict = "label", "it does not say which of the labels it has"
         if verdict:
             stretch = data[element.start : element.end].decode()
             problems.append(Problem(verdict[0], element.start, stretch, verdict[1], label, place))

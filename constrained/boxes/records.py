@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from os import PathLike
 from typing import Any
 
@@ -59,19 +59,26 @@ def _columns(rows: list[Record], name: str, width: int) -> tuple[Array, list[Any
 
 
 def to_detections(record: Record) -> Detections:
+    damaged = f"the record of {record['image']} is damaged"
     try:
         problems = [Problem(**problem) for problem in record["problems"]]
-        return Detections(
+        found = Detections(
             *_columns(record["boxes"], "xyxy", 4),
             *_columns(record["points"], "xy", 2),
-            absent=record["absent"],
+            absent=list(record["absent"]),
             problems=[p._replace(coordinates=p[-1] and tuple(p[-1])) for p in problems],
             size=record["size"] and (int(record["size"][0]), int(record["size"][1])),
             text=record["text"],
             finish_reason=record["finish_reason"],
         )
     except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise InputError(f"the record of {record['image']} is damaged: {error!r}") from None
+        raise InputError(f"{damaged}: {error!r}") from None
+    if not all(isinstance(x, str | None) for x in found.labels + found.point_labels + found.absent):
+        raise InputError(f"{damaged}: a label is not a string")
+    sides = found.xyxy[:, 2:] - found.xyxy[:, :2]
+    if not ((sides > 0) & np.isfinite(sides)).all() or not np.isfinite(found.points).all():
+        raise InputError(f"{damaged}: a box is inverted, or a coordinate is missing")
+    return found
 
 
 def to_line(record: Record) -> bytes:
@@ -94,8 +101,9 @@ def read_records(path: str | PathLike[str]) -> Iterator[Record]:
 def _parse(line: bytes, place: str) -> Record | None:
     try:
         record: Record = json.loads(line)
-    except (ValueError, RecursionError):
-        if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):
+    except (ValueError, RecursionError) as error:
+        is_cut = not line.endswith(b"\n") and "Extra data" not in str(error)
+        if is_cut and _OPENING.startswith(line[: len(_OPENING)]):
             return None
         record = {}
     if not isinstance(record, dict) or not isinstance(record.get("image"), str):
@@ -111,8 +119,12 @@ def _parse(line: bytes, place: str) -> Record | None:
 
 def load_detections(path: str | PathLike[str]) -> dict[str, Detections]:
     """A results file, by picture. Failed ones are left out, and one's several records joined."""
+    return by_picture(read_records(path))
+
+
+def by_picture(records: Iterable[Record]) -> dict[str, Detections]:
     found: dict[str, list[Detections]] = {}
-    for record in read_records(path):
+    for record in records:
         if "error" not in record:
             found.setdefault(record["image"], []).append(to_detections(record))
     return {image: Detections.joined(parts) for image, parts in sorted(found.items())}

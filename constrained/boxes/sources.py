@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from constrained.boxes.drawing import is_drawing
 from constrained.errors import InputError
 from constrained.files import read_text
 from constrained.pictures import SUFFIXES
@@ -36,13 +38,22 @@ class Item(NamedTuple):
         """The settings that this picture has for itself."""
         return {name: value for name, value in self.fields.items() if name in QUERY_FIELDS}
 
+    @property
+    def key(self) -> tuple[str, str]:
+        """Equal for items that are the same work."""
+        return self.image, json.dumps(self.query)
 
-def list_items(inputs: Iterable[str | PathLike[str]], skip: Path | None = None) -> list[Item]:
-    """Each item once, in a fixed order. Hidden names and the folder `skip` are passed over."""
-    items: list[Item] = []
+
+def list_items(inputs: Iterable[str | PathLike[str]]) -> tuple[list[Item], Counter[str]]:
+    """Each item once, in a fixed order, and the suffixes of the other files in the folders."""
+    items: dict[object, Item] = {}
+    others: Counter[str] = Counter()
     for path in map(Path, inputs):
         if path.is_dir():
-            found = [Item.of(image, {}) for image in _pictures_under(path, skip)]
+            files = list(_files_under(path))
+            others.update(end for file in files if (end := file.suffix.lower()) not in SUFFIXES)
+            pictures = (file for file in files if file.suffix.lower() in SUFFIXES)
+            found = [Item.of(file, {}) for file in pictures if not is_drawing(file)]
         elif path.suffix.lower() in MANIFESTS:
             found = list(_manifest(path))
         elif path.exists():
@@ -51,24 +62,25 @@ def list_items(inputs: Iterable[str | PathLike[str]], skip: Path | None = None) 
             raise InputError(f"cannot read {path}: there is no such file or folder")
         if not found:
             raise InputError(f"{path} holds no pictures")
-        items += found
-    return list(dict.fromkeys(items))
+        for item in found:
+            items.setdefault(item.key, item)
+    return list(items.values()), others
 
 
-def _pictures_under(folder: Path, skip: Path | None) -> Iterator[str]:
+def _files_under(folder: Path) -> Iterator[Path]:
+    """Hidden names are passed over, and links are followed once."""
+
     def refuse(error: OSError) -> NoReturn:
         raise InputError(f"cannot read {error.filename}: {error.strerror}")
 
-    seen = {os.path.realpath(skip)} if skip else set()
+    seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(names):
-            if not name.startswith(".") and os.path.splitext(name)[1].lower() in SUFFIXES:
-                yield os.path.join(parent, name)
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
 
 
 def _manifest(path: Path) -> Iterator[Item]:

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import constrained
 from constrained.cli import options as shared
 from constrained.errors import InputError, whole_number
-from constrained.files import check_new
+from constrained.files import check_new, common_folder
 from constrained.progress import Progress
 
 if TYPE_CHECKING:
     from constrained import Detections
+    from constrained.boxes.drawing import Gallery
     from constrained.boxes.records import Record
     from constrained.boxes.sources import Item
 
@@ -79,24 +80,31 @@ def detect(options: Namespace) -> int:
     """Find boxes or points in pictures."""
     from constrained.boxes.drawing import Gallery
     from constrained.boxes.journal import open_journal
-    from constrained.boxes.records import to_detections
+    from constrained.boxes.records import read_records, to_detections
     from constrained.boxes.sources import list_items
 
-    items = list_items(options.inputs, skip=options.draw)
-    images = [item.image for item in items]
-    gallery = options.draw and Gallery(options.draw, images, options.font)
-    path, settings = options.output, _settings(options)
+    path, settings, undrawn = options.output, _settings(options), 0
+    if path and options.draw and path.resolve() == options.draw.resolve():
+        raise InputError("--output and --draw need a place each")
+    items, others = list_items(options.inputs)
+    if others:
+        counts = (f"{count:,} {end or 'with no suffix'}" for end, count in others.most_common(8))
+        shared.note(f"passing over files that are not known as pictures: {', '.join(counts)}")
+    gallery = options.draw and Gallery(options.draw, [item.image for item in items], options.font)
     with open_journal(path, settings, retry=options.retry_failed) if path else nullcontext() as log:
-        waiting = [item for item in items if item not in log.done] if log else items
+        waiting = log.waiting(items) if log else items
+        for record in read_records(path) if gallery and log and log.done else ():
+            if "error" not in record and gallery.lacks(record["image"]):
+                undrawn += not _draw(gallery, record["image"], to_detections(record))
         done, failed = len(items) - len(waiting), log.failed if log else 0
         progress = Progress(lambda: f"{done:,} of {len(items):,} pictures", enabled=bool(log))
         for record in _records(options, waiting):
+            if log:
+                log.write(record)
             if "error" in record:
                 shared.note(f"constrained: {_failure(record)}")
             elif gallery:
-                gallery.add(record["image"], to_detections(record))
-            if log:
-                log.write(record)
+                undrawn += not _draw(gallery, record["image"], to_detections(record))
             if options.json or not log:
                 _print(record, options.json)
             done, failed = done + 1, failed + ("error" in record)
@@ -104,7 +112,17 @@ def detect(options: Namespace) -> int:
         progress.close()
     if path:
         shared.note(f"{path}: {done:,} pictures, {len(waiting):,} new, {failed:,} failed")
-    return SOME_FAILED if failed else 0
+    return SOME_FAILED if failed or undrawn else 0
+
+
+def _draw(gallery: Gallery, image: str, found: Detections) -> bool:
+    """One picture that cannot be drawn must not stop the others."""
+    try:
+        gallery.add(image, found)
+    except InputError as error:
+        shared.note(f"constrained: {error}")
+        return False
+    return True
 
 
 def _failure(record: Record) -> str:
@@ -163,22 +181,27 @@ def _print(record: Record, as_json: bool) -> None:
             print("  problem at {position}, {kind}: {message}: {text!r}".format(**problem))
 
 
-def export(options: Namespace) -> None:
+def export(options: Namespace) -> int:
     """Filter the results of detect, and write them as COCO, YOLO or drawings."""
     from constrained.boxes.drawing import Gallery
+    from constrained.boxes.records import by_picture, read_records
 
     targets = shared.given(options, "coco", "yolo", "jsonl")
     if not targets and not options.draw:
         raise InputError("export needs --coco, --yolo, --jsonl or --draw")
+    places = [path.resolve() for path in (*targets.values(), options.draw) if path]
+    if len(set(places)) < len(places):
+        raise InputError("each export needs a place of its own")
     for path in targets.values():
         check_new(path)
     limits = shared.given(options, *_FILTERS)
-    loaded = constrained.load_detections(options.results)
-    if not loaded:
+    records = list(read_records(options.results))
+    results = {image: _refine(limits, found) for image, found in by_picture(records).items()}
+    if not results:
         raise InputError(f"{options.results} holds no results, or only failures")
-    results = {image: _refine(limits, found) for image, found in loaded.items()}
-    gallery = options.draw and Gallery(options.draw, list(results), options.font)
+    root = options.root or common_folder(record["image"] for record in records)  # failures too
+    gallery = options.draw and Gallery(options.draw, list(results), options.font, root)
     for format, path in targets.items():
-        constrained.export(results, path, format, classes=options.classes, root=options.root)
-    for image, found in results.items() if gallery else ():
-        gallery.add(image, found)
+        constrained.export(results, path, format, classes=options.classes, root=root)
+    drawn = [_draw(gallery, *pair) for pair in results.items()] if gallery else []
+    return 0 if all(drawn) else SOME_FAILED

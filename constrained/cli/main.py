@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from constrained.cli import boxes, text, tries
 from constrained.errors import ConstrainedError, TextRejected
 
-REJECTED, FAILED, INTERRUPTED = 1, 2, 130
+REJECTED, FAILED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return int(options.run(options) or 0)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return PIPE_CLOSED
     except (ConstrainedError, OSError) as error:
         print(f"constrained: {error}", file=sys.stderr)
         return REJECTED if isinstance(error, TextRejected) else FAILED

@@ -38,6 +38,10 @@ def given(options: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(options, name)) is not None}
 
 
+def json_object(text: str) -> dict[str, Any]:
+    return {**json.loads(text)}
+
+
 def add_model(parser: ArgumentParser, default_sampling: str) -> None:
     group = parser.add_argument_group("the model")
     group.add_argument("--model", required=True, help="a name on the hub, or a folder")
@@ -45,7 +49,7 @@ def add_model(parser: ArgumentParser, default_sampling: str) -> None:
     group.add_argument("--dtype", choices=["float32", "float16", "bfloat16"])
     group.add_argument("--revision", help="a branch or a commit on the hub")
     group.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
-    group.add_argument("--processor-options", type=json.loads, metavar="JSON")
+    group.add_argument("--processor-options", type=json_object, metavar="JSON")
     group = parser.add_argument_group("sampling", default_sampling)
     for name, kind in _SAMPLING.items():
         group.add_argument("--" + name.replace("_", "-"), type=kind, metavar="X")

@@ -29,6 +29,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--method", choices=methods, default="exact")
     parser.add_argument("--distinct", action="store_true", help="without replacement")
     parser.add_argument("--trie", type=Path, metavar="FILE", help="resume from it, and save to it")
+    parser.add_argument("--keep-all", action="store_true", help="store every child of a node")
     for name in "--steps", "--max-attempts", "--batch-size":
         parser.add_argument(name, type=int, metavar="N")
 
@@ -113,10 +114,13 @@ def sample(options: Namespace) -> None:
     grammar, sampling, path = _grammar(options), shared.read_sampling(options), options.trie
     if grammar is None:
         raise InputError("sample needs --grammar or --regex")
-    trie = constrained.Trie.load(path) if path and path.exists() else constrained.Trie()
+    keep: dict[str, Any] = {"keep": None} if options.keep_all else {}
+    trie = (
+        constrained.Trie.load(path, **keep) if path and path.exists() else constrained.Trie(**keep)
+    )
     if path:
         check_writable(path)
-    model, before = shared.model_loader(options)(), (len(trie), trie.root.log_bound)
+    model, before = shared.model_loader(options)(), (len(trie), trie.root.log_bound, trie.task)
     settings = shared.given(options, "method", "distinct", "steps", "max_attempts", "batch_size")
     try:
         samples = constrained.sample(
@@ -133,7 +137,7 @@ def sample(options: Namespace) -> None:
         shared.print_results(getattr(stop, "results", ()), options.json)
         raise
     finally:
-        if path and (len(trie), trie.root.log_bound) != before:
+        if path and (len(trie), trie.root.log_bound, trie.task) != before:
             trie.save(path)
             shared.note(f"saved {len(trie):,} nodes to {path}")
     shared.print_results(samples, options.json or options.method == "smc")  # it has weights

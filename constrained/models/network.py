@@ -50,16 +50,20 @@ class NetworkCache:
             for name, value in prompt.media.items()
         }
 
+    def own_cache(self, cache: Any = None) -> dict[str, Any]:
+        """The keywords with which the network fills a cache of transformers' own."""
+        is_renamed = "cache" in signature(self._network.forward).parameters  # transformers 5 did
+        cache = DynamicCache() if cache is None else cache
+        return {"cache" if is_renamed else "past_key_values": cache, "use_cache": True}
+
     @torch.inference_mode()
     def add(self, prompt: Prompt) -> Row:
         if not prompt.fixed:
             return self._store.add()
         # Each family has its own way with pictures, masks and positions, so it does this part.
         cache, seen = DynamicCache(), dict[str, Any]()
-        is_renamed = "cache" in signature(self._network.forward).parameters  # transformers 5 did
-        options = {"cache" if is_renamed else "past_key_values": cache, "use_cache": True}
         with _RUNNING, self._keeping(slice(-1, None)), self._watching(seen):
-            self._network(**self.prompt_inputs(prompt), **options)
+            self._network(**self.prompt_inputs(prompt), **self.own_cache(cache))
         row = self._store.add()
         row.length = prompt.fixed
         if (positions := seen.get("position_ids")) is not None:

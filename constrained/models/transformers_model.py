@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from constrained.automaton.arrays import Array
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError, ModelError
 from constrained.models.model import BlockShape, Feed, Prompt, PromptLike, is_chat, token_ids
@@ -51,16 +52,22 @@ class TransformersModel:
             short, long = cache.add(Prompt(())), cache.add(Prompt(()))
             cache.forward([Feed(short, ids[4:], 0), Feed(long, ids[:3], 0)])
             ours = cache.forward([Feed(short, ids[:1], 0), Feed(long, ids[3:], 2)])
-            own = self.network(input_ids=torch.tensor([ids], device=self.network.device)).logits
-            expected = own[0, 3:].float().cpu().numpy()
-            tolerance = 0.01 if self.network.dtype.itemsize > 2 else 0.2
-            if np.abs(ours - expected).mean() > tolerance * expected.std():
+            tokens, past = torch.tensor([ids], device=self.network.device), cache.own_cache()
+            steps = [self.network(input_ids=token, **past).logits for token in tokens.T[:, None]]
+            if not self._agree(ours, torch.cat(steps, 1)[0, 3:]):
                 raise ModelError("its logits change when its rows are merged")
+            # PaliGemma's prompt sees itself whole, which only the pass with the pictures can do.
+            self._is_causal = self._agree(ours, self.network(input_ids=tokens).logits[0, 3:])
         except (ModelError, RuntimeError, TypeError, ValueError) as error:
             raise ModelError(
                 f"the engine cannot batch a {self.model_type} model: {error}. Use LogitsProcessor "
                 "with its own generate, or wrap it in a FunctionModel"
             ) from error
+
+    def _agree(self, ours: Array, own: torch.Tensor) -> bool:
+        expected = own.float().cpu().numpy()
+        tolerance = 0.01 if self.network.dtype.itemsize > 2 else 0.2
+        return bool(np.abs(ours - expected).mean() <= tolerance * expected.std())
 
     @cached_property
     def fingerprint(self) -> str | None:
@@ -102,6 +109,8 @@ class TransformersModel:
             ids = tuple(self.tokenizer.encode(text, add_special_tokens=is_bare))
             if not ids and self.tokenizer.bos_token_id is not None:
                 ids = (self.tokenizer.bos_token_id,)
+        if not self._is_causal:
+            raise InputError(f"this {self.model_type} model needs a picture with its prompt")
         if not ids:
             raise InputError("the prompt is empty, and this model has no token to start from")
         return Prompt(ids)
