@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from conftest import WORDS
 from reference import advancing, after, lark_accepts, random_walk, takes, vocabulary_of
+from scripted import Scripted
 
-from constrained import Automaton, GrammarError, InputError, box_grammar, parse_boxes
+from constrained import Automaton, GrammarError, InputError, box_grammar, generate, parse_boxes
 from constrained.boxes.formats import format_for_model, load_format
 
 
@@ -168,7 +169,22 @@ def test_pixels(name, expected):
         ),
         ("qwen_vl", "I see no cat.", [], [], ["prose"]),
         ("qwen_vl", "cat(1,2),(3,4)", [], [], ["malformed"]),
-        ("internvl", "cat[[1, 2, 3, 4]]", [], [], ["malformed"]),
+        ("internvl", "cat[[1, 2, 3, 4]]", [None], [], ["malformed", "truncated"]),
+        (
+            "internvl",
+            "<ref>a</ref><box>[[1], [1, 2, 3, 4], [5",
+            ["a"],
+            [],
+            ["malformed", "truncated"],
+        ),
+        ("florence2", "</s><s></s>", [], [None], []),
+        (
+            "florence2",
+            "a<poly>" + "<loc_1><loc_1><loc_2><loc_2></poly>b<loc_1><loc_1><loc_2><loc_2>",
+            ["b"],
+            [],
+            ["malformed"],
+        ),
         ("paligemma", "<eos>", [], [None], []),
         ("paligemma", "<loc0001><loc0002><loc0003><loc0004> a ; <eos>", ["a"], [], []),
         ("florence2", "</s><s><s><loc_1><loc_2><loc_3><loc_4></s><pad>", [None], [], []),
@@ -179,6 +195,14 @@ def test_odd_answers(name, text, labels, absent, problems):
     found = parse_boxes(text, name)
     assert (found.labels, found.absent) == (labels, absent)
     assert [problem.kind for problem in found.problems] == problems
+
+
+def test_a_label_that_the_budget_squeezed_out_is_a_problem():
+    model = Scripted('[{"bbox_2d": [1, 2, 3, 4], "label": "big cat"}]')
+    for budget in range(34, 52):
+        [result] = generate(model, ["p"], box_grammar("qwen3_vl"), max_tokens=budget)
+        found = parse_boxes(result, "qwen3_vl")
+        assert found.labels == ["big cat"] or (found.problems and not found.labels)
 
 
 def test_points():

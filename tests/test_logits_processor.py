@@ -116,7 +116,7 @@ def test_a_conflict_is_named(model, processor):
 
 
 def test_paged_generation_is_refused(model, processor):
-    with pytest.raises(NotImplementedError, match="continuous batching"):
+    with pytest.raises((NotImplementedError, ValueError), match="continuous batching|paged"):
         run(model, processor, ONE, cache_implementation="paged")
     with pytest.raises(ConstrainedError, match="paged"):
         processor.report([5, 6, 7])

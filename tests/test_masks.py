@@ -239,3 +239,10 @@ def test_deep_nesting():
     state = after(on_bytes('start: "[" start* "]"').start(10_001), b"[" * 5000)
     assert state.allowed().tolist() == [ord("]")]
     assert after(state, b"]" * 5000).is_complete
+
+
+def test_overlapping_terminals_that_nest_do_not_multiply(smol_vocabulary, smol_tokenizer):
+    grammar = Grammar('start: t+\nt: "*" t+ "*" | "**" t+ "**" | /[a-z ]+/')
+    automaton = Automaton(grammar, smol_vocabulary)
+    assert takes(automaton, smol_tokenizer.encode("**a** *b* " * 8))
+    assert not grammar.accepts("**a** *b* " * 8 + "*")

@@ -49,7 +49,7 @@ def choices_for(
 
     Equal choices are one object, so a new label set finds the masks of the coordinates ready.
     """
-    gated, whole, pieces, crossing = set(), set(), set(), set()
+    gated, whole, traced = set(), set(), set[tuple[int, Events]]()
     for trail, mask in groups:
         if len(trail) < 2 and not (trail and trail[0] in numbers):
             gated.add((trail[0] if trail else "", mask))
@@ -58,17 +58,15 @@ def choices_for(
         if len(trail) == 1 and (is_whole := numbers[trail[0]].of_tokens(ids) >= 0).any():
             whole.add((trail[0], mask))
             ids = ids[~is_whole]
-        for token in ids.tolist():
-            for events in trace(token):
-                if tuple([part for part, _, _ in events]) == trail:
-                    if all(_is_safe(event, parts) for event in events[1:]):
-                        pieces.add((token, events[0]))
-                    else:
-                        crossing.add((token, events))
-    # A token whose first event decides one of its readings needs no other that starts alike.
-    crossing = {(t, events) for t, events in crossing if (t, events[0]) not in pieces}
-    sets = frozenset(gated), frozenset(whole), frozenset(pieces), frozenset(crossing)
-    return lexicon.shared((sets, tuple(numbers.items())), lambda: Choices(*sets, numbers, lexicon))
+        traced.update(
+            (token, events)
+            for token in ids.tolist()
+            for events in trace(token)
+            if tuple([part for part, _, _ in events]) == trail
+        )
+    sets = frozenset(gated), frozenset(whole), frozenset(traced)
+    key = sets, parts.ever_open, tuple(numbers.items())
+    return lexicon.shared(key, lambda: Choices(*sets, parts, numbers, lexicon))
 
 
 def _is_safe(event: Event, parts: Parts) -> bool:
@@ -80,50 +78,61 @@ def _is_safe(event: Event, parts: Parts) -> bool:
 class Choices:
     """`gated` tokens are allowed unless their part is forbidden. `whole` ones are a number each.
 
-    For `pieces` one event decides, under the present limits. `crossing` tokens need the guard.
+    Of the `traced`, most are pieces: their first event decides, under the present limits. The
+    others cross into a part that depends on the guard after that event, and have choices of
+    their own.
     """
 
     def __init__(
         self,
         gated: Collection[tuple[str, Mask]],
         whole: Collection[tuple[str, Mask]],
-        pieces: Collection[tuple[int, Event]],
-        crossing: Collection[tuple[int, Events]],
+        traced: Collection[tuple[int, Events]],
+        parts: Parts,
         numbers: Mapping[str, Numbers],
         lexicon: Lexicon,
     ) -> None:
-        self._gated, self._pieces, self._crossing = gated, pieces, crossing
-        self._numbers, self._lexicon = numbers, lexicon
+        self._gated, self._numbers, self._lexicon = gated, numbers, lexicon
+        self._pieces = {
+            (token, first)
+            for token, (first, *rest) in traced
+            if all(_is_safe(e, parts) for e in rest)
+        }
+        later: dict[Event, list[tuple[int, Events]]] = {}
+        for token, events in traced:
+            if (token, events[0]) not in self._pieces:
+                later.setdefault(events[0], []).append((token, events[1:]))
+        self._crossing = [
+            ((first,), Choices((), (), rest, parts, numbers, lexicon))
+            for first, rest in later.items()
+        ]
         self._whole = [(p, mask.ids, numbers[p].of_tokens(mask.ids)) for p, mask in whole]
         self.by_limits: dict[Limits, Mask] = {}  # where the limits alone decide
         self._plans: dict[Limits, tuple[int, _Ladders]] = {}
         self._ladders: dict[Hashable, _Ladders] = {}
-        self._unions: dict[tuple[object, ...], Mask] = {}
+        self._unions: dict[tuple[Mask, Mask], Mask] = {}
 
     def select(self, guard: Guard, text: bytes) -> Mask:
         """`text` is that of the part in progress. It takes the lock only to learn something."""
         floor, ladders = self._plans.get(guard.limits) or self._plan(guard.limits)
         highest, masks = ladders[text if ladders.reads_text else b""]
         mask = masks[bisect_left(highest, floor)]
-        if not self._crossing:
-            return mask
-        passed = [
-            token
-            for token, events in self._crossing
-            if not isinstance(follow(guard, text, events, self._numbers), str)
-        ]
-        return self._unions.get((mask, *passed)) or self._with(mask, passed)
+        for first, choices in self._crossing:
+            if not isinstance(after := follow(guard, text, first, self._numbers), str):
+                more = choices.select(*after)
+                mask = self._unions.get((mask, more)) or self._union(mask, more)
+        return mask
+
+    def _union(self, mask: Mask, more: Mask) -> Mask:
+        with BUILDING:
+            self._lexicon.charge(1)
+            union = self._unions[mask, more] = self._lexicon.union(frozenset([mask, more]))
+        return union
 
     def _with(self, mask: Mask, tokens: list[int]) -> Mask:
-        if not tokens:
-            return mask
-        key = mask, *tokens
-        if key not in self._unions:
-            with BUILDING:
-                self._lexicon.charge(1)
-                more = self._lexicon.mask(tokens)
-                self._unions[key] = self._lexicon.union(frozenset([mask, more]))
-        return self._unions[key]
+        return (
+            self._lexicon.union(frozenset([mask, self._lexicon.mask(tokens)])) if tokens else mask
+        )
 
     def _plan(self, limits: Limits) -> tuple[int, _Ladders]:
         """Limits that differ only in one floor share their ladders."""

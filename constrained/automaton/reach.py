@@ -16,6 +16,7 @@ from constrained.automaton.guard import Parts
 from constrained.automaton.lexicon import Lexicon, Opening, Scan, Tails, group_key, raise_to
 from constrained.automaton.mask import Mask
 from constrained.automaton.meters import Meter
+from constrained.errors import GrammarError
 from constrained.grammar.grammar import Grammar
 from constrained.grammar.parser import UNKNOWN, Column, Parser
 from constrained.grammar.reader import Reading
@@ -23,6 +24,7 @@ from constrained.grammar.scanner import Boundary
 from constrained.grammar.terminal import Terminal
 
 MANY_MASKS = 8
+MAX_PLACES = 200_000
 
 Trail = tuple[str, ...]  # the guarded parts that a token touches
 Place = tuple[Boundary, Tails, Column]
@@ -73,7 +75,12 @@ def _evaluate(
     """Memoised recursion on a stack of our own, since a token can be hundreds of terminals long."""
     result = known.get(root)
     stack = [] if result else [(root, search(root))]
+    limit = len(known) + MAX_PLACES
     while stack:
+        if len(known) > limit:
+            raise GrammarError(
+                f"the grammar is so ambiguous that a mask needs over {MAX_PLACES:,} searches"
+            )
         key, steps = stack[-1]
         try:
             needed = steps.send(result) if result else next(steps)
@@ -112,14 +119,13 @@ class Reach:
         self.terminal_cost = cache(lambda name, at: opening(name, at).exits(self._meter_of(name)))
         self._costs = RuleCosts(parser, self.terminal_cost, self._ignored, parts.firm)
         self._skips: dict[tuple[Boundary, Tails], Scan] = {}
-        self._in_rule: dict[Place, Found] = {}
-        self._in_stack: dict[Place, Found] = {}
+        self._known: dict[Place, Found] = {}
         self._steps = cache(self._find_steps)
         self._alone = cache(lambda dot: parser.column([(dot, UNKNOWN)]))
 
     @property
     def size(self) -> int:
-        return len(self._in_rule) + len(self._in_stack)
+        return len(self._known)
 
     def is_alive(self, reading: Reading) -> bool:
         scanner, column, name = reading
@@ -131,7 +137,7 @@ class Reach:
             scan = self._lexicon.scan(self._lexicon.whole, scanner, self._meter_of(name))
             trail = self._trails.get(name, ())
             for place in self._settle(found, trail, scan, column):
-                found.include(trail, _evaluate(place, self._search_stack, self._in_stack))
+                found.include(trail, _evaluate(place, self._search, self._known))
         return found
 
     def _meter_of(self, name: str) -> Meter:
@@ -218,15 +224,25 @@ class Reach:
         found.beyond = {(*key, self._merged(group)) for key, group in alike.items()}
         return found
 
-    def _search_stack(self, place: Place) -> Generator[Place, Found, Found]:
+    def _search_items(self, place: Place) -> Generator[Place, Found, Found]:
         boundary, tails, column = place
         found = Found(self._is_tight)
         for dot, continuation in column.items:
-            near = _evaluate((boundary, tails, self._alone(dot)), self._search_rule, self._in_rule)
+            near = yield boundary, tails, self._alone(dot)
             for trail, exits, masks in near.groups.values():
                 found.add(trail, chain(exits, partial(self._costs.below, continuation)), masks)
-            if near.beyond:
+            if continuation is UNKNOWN:
+                found.beyond |= near.beyond
+            elif near.beyond:
                 outer = self._parser.column(self._parser.returns(continuation))
+                if outer.outermost is UNKNOWN:
+                    found.beyond |= near.beyond
                 for trail, after, rest in near.beyond if outer.items else ():
                     found.include(trail, (yield after, rest, outer))
-        return found
+        return self._compacted(found) if found.beyond else found
+
+    def _search(self, place: Place) -> Generator[Place, Found, Found]:
+        """Only a lone dot reads terminals. So no stack is built, however a token nests."""
+        items = place[2].items
+        is_lone = len(items) == 1 and next(iter(items))[1] is UNKNOWN
+        return self._search_rule(place) if is_lone else self._search_items(place)

@@ -55,7 +55,11 @@ class Cutter:
     def _cut(self) -> None:
         format, data = self._format, self._data
         openers = [name for name in (format.ref_part, format.open_part) if name and name != LABEL]
-        opener = re.compile("|".join(f"(?:{format.pattern(name)})" for name in openers).encode())
+        patterns = [
+            f"(?P<skip>{format.facts.skip})",
+            *(f"(?:{format.pattern(n)})" for n in openers),
+        ]
+        opener = re.compile("|".join(patterns).encode())
         reader = format.grammar.reader(format.grammar.terminals)
         readings, start = format.grammar.first_readings(reader), 0
         resumed = format.grammar.first_readings(reader, format.resume_dots)
@@ -67,7 +71,9 @@ class Cutter:
             found = opener.search(data, max(unread, start + 1, self._done))
             is_truncated = at == len(data)
             end = found.start() if found and not is_truncated else len(data)
-            if format.ref_part == LABEL and start < unread == at:
+            if found and found["skip"] and not is_truncated:
+                end = found.end()
+            elif format.ref_part == LABEL and start < unread == at:
                 end = at  # no tag opens a label, and one may start right here
             start = min(max(self._done, start), end)
             self._add_fault(readings, start, end, at, is_truncated)

@@ -11,7 +11,7 @@ from constrained.errors import GrammarError, point_at
 TASKS = "categories", "matches", "phrase", "all", "text", "find_text", "region", "point"
 
 _FACT = re.compile(r"^[^\S\n]*//[^\S\n]*@(\S+)[^\S\n]*(.*?)[^\S\n]*$", re.MULTILINE)
-_KEYS = {"scale", "offset", "escape", "end", "block_end", "model", "join"}
+_KEYS = {"scale", "offset", "escape", "end", "block_end", "model", "join", "skip"}
 _KEYS |= {f"prompt.{task}" for task in TASKS}
 
 
@@ -29,7 +29,7 @@ class Facts:
             key = match[1].lower()
             try:
                 found.setdefault(key, []).append(_value(key, match[2]))
-            except ValueError as error:
+            except (ValueError, re.error) as error:
                 raise GrammarError(point_at(text, match.start(1), f"bad fact: {error}")) from None
         last = {key: values[-1] for key, values in found.items()}
         if "scale" not in last:
@@ -38,6 +38,7 @@ class Facts:
         self.offset, self.join = float(last.get("offset", 0)), last.get("join")
         self.ends, self.models = found.get("end", []), found.get("model", [])
         self.block_ends, self.escapes = tuple(found.get("block_end", ())), "escape" in last
+        self.skip = last.get("skip", "(?!)")
         self.prompts = {task: last[key] for task in TASKS if (key := f"prompt.{task}") in last}
 
 
@@ -49,6 +50,8 @@ def _value(key: str, text: str) -> str:
         raise ValueError("an offset lies from 0 up to 1")
     if key == "scale" and value.lower() != "pixels" and not 0 < float(value) < 1e9:
         raise ValueError("a scale is a positive number, or the word pixels")
+    if key == "skip":
+        re.compile(f"(?:{value})".encode())
     if key == "escape" and value.lower() != "json":
         raise ValueError("the only escape is json")
     return value

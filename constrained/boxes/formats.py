@@ -104,9 +104,15 @@ class Format:
 
     @cached_property
     def resume_dots(self) -> list[Dot]:
-        """Where reading picks up after a fault."""
-        openers = {self.ref_part, self.open_part}
-        return [dot for dot in self.grammar.rules.dots if not openers.isdisjoint(dot.terminals)]
+        """Where reading picks up after a fault: at an opening part, and never in prose."""
+        dots = []
+        for dot in self.grammar.rules.dots:
+            if openers := dot.terminals.keys() & {self.ref_part, self.open_part}:
+                dots.append(Dot(is_final=False))
+                dots[-1].terminals = {
+                    name: to for name, to in dot.terminals.items() if name in openers
+                }
+        return dots
 
     def pattern(self, name: str) -> str:
         terminal = self.grammar.terminals[name]

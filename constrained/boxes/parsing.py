@@ -55,7 +55,7 @@ def parse_boxes(
     ruler = _Ruler(format, size, model_size)
     data = _without_end(text, format).encode(errors="replace")
     cutter = Cutter(format, box_grammar(format), data)
-    evidence = _Evidence(answer)
+    evidence = _Evidence(answer, format.label_in_element)
     repeats = set(_repeats(cutter.elements)) if stop_runaways else set()
 
     found = Detections(size=size, text=text, finish_reason=answer.finish_reason)
@@ -188,7 +188,8 @@ class _Ruler:
 class _Evidence:
     """What the model wanted and how sure it was, by place in the text."""
 
-    def __init__(self, answer: Result) -> None:
+    def __init__(self, answer: Result, has_own_labels: bool) -> None:
+        self._has_own_labels = has_own_labels
         self._offsets, self._logprobs = answer.offsets, answer.logprobs
         self._overruled = sorted((self._offsets[i], why) for i, why in answer.overruled.items())
 
@@ -201,8 +202,11 @@ class _Evidence:
             return "geometry", "the model's first choice was no valid box, so this one is made up"
         if element.label and "budget" in self._reasons(element.label[0], element.label[1] + 1):
             return "budget", "the budget cut the label short"
-        if not element.values and "budget" in self._reasons(0, element.end) and not element.label:
+        if not element.label and "budget" in self._reasons(0, element.end) and not element.values:
             return "budget", "the budget had no room for a box"
+        is_squeezed = "budget" in self._reasons(element.start, element.end)
+        if not element.label and is_squeezed and self._has_own_labels:
+            return "budget", "the budget had no room for the label"
         if "budget" in self._reasons(element.start, element.content or 0):
             return "budget", "the model wanted a new label, for which the budget had no room"
         return None

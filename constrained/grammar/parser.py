@@ -82,12 +82,16 @@ class Parser:
                 if not continuation.callers:
                     outermost = continuation
                 stack += self.returns(continuation)
-        key = frozenset(items), outermost
-        column = self._columns.get(key)
+        return self._interned(frozenset(items), outermost)
+
+    def merged(self, a: Column, b: Column) -> Column:
+        return self._interned(a.items | b.items, a.outermost or b.outermost)
+
+    def _interned(self, items: frozenset[Item], outermost: Continuation | None) -> Column:
+        column = self._columns.get((items, outermost))
         if column is None:
             self.size += 1 + len(items)
-            shape = self._shape(key[0])
-            column = self._columns[key] = Column(key[0], outermost, shape)
+            column = self._columns[items, outermost] = Column(items, outermost, self._shape(items))
         return column
 
     def after(self, column: Column, terminal: str) -> Column:

@@ -12,6 +12,8 @@ from constrained.grammar.scanner import Boundary, Scanner
 # terminal, and its name.
 Reading = tuple[Scanner, Column, str]
 
+FEW_READINGS = 3
+
 
 class Mark(NamedTuple):
     """A terminal began at `offset`. A reading's marks are chained, the latest first."""
@@ -57,8 +59,19 @@ class Reader:
                         )
             if not following:
                 return readings, offset
-            readings = following
+            readings = following if len(following) <= FEW_READINGS else self._merged(following)
         return readings, len(data)
+
+    def _merged(self, readings: Readings) -> Readings:
+        """Join those that differ only in the column, or each ambiguity would double them."""
+        columns: dict[tuple[Scanner, str, int], tuple[Column, Mark | None]] = {}
+        for (scanner, column, name), mark in readings.items():
+            if earlier := columns.get(key := (scanner, name, id(mark))):
+                column = self.parser.merged(earlier[0], column)
+            columns[key] = column, mark
+        return {
+            (scanner, column, name): mark for (scanner, name, _), (column, mark) in columns.items()
+        }
 
     def after(self, column: Column, name: str) -> Column:
         return column if name in self._ignored else self.parser.after(column, name)
