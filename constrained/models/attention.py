@@ -66,12 +66,12 @@ class Store:
                 self._copy(row.slot, gap, row.length)
                 self._slots[gap], row.slot = row, gap
 
-    def reserve(self, length: int) -> None:
-        slots, room = self._shape
-        if slots >= len(self._slots) and room >= length:
+    def reserve(self, length: int, rows: int = 0) -> None:
+        (slots, room), rows = self._shape, max(rows, len(self._slots))
+        if slots >= rows and room >= length:
             return
         self._shape = (
-            slots if slots >= len(self._slots) else 1 << (len(self._slots) - 1).bit_length(),
+            slots if slots >= rows else max(rows, slots + slots // 2),
             room if room >= length else length + length // 4 + 32,
         )
         for tensors in self._layers.values():

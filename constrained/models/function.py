@@ -63,6 +63,9 @@ class _Lists:
     def __init__(self, model: FunctionModel) -> None:
         self._model = model
 
+    def reserve(self, rows: int, length: int) -> None:
+        pass
+
     def add(self, prompt: Prompt) -> list[int]:
         return list(prompt.ids[: prompt.fixed])
 

@@ -52,6 +52,9 @@ class Feed(NamedTuple):
 class Cache(Protocol):
     """Rows of tokens that the model has read."""
 
+    def reserve(self, rows: int, length: int) -> None:
+        """A hint that so many rows are coming, the longest of this length."""
+
     def add(self, prompt: Prompt) -> Any:
         """A new row, holding the prompt's fixed tokens."""
 

@@ -57,6 +57,10 @@ class NetworkCache:
         return {"cache" if is_renamed else "past_key_values": cache, "use_cache": True}
 
     @torch.inference_mode()
+    def reserve(self, rows: int, length: int) -> None:
+        self._store.reserve(length, rows)
+
+    @torch.inference_mode()
     def add(self, prompt: Prompt) -> Row:
         if not prompt.fixed:
             return self._store.add()

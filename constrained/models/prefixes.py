@@ -72,6 +72,7 @@ class PrefixCache:
     def advance(self, queries: Sequence[Query]) -> None:
         """Work on the open queries for one pass. Rows that no query needs are dropped."""
         rows = self._assign([query for query in queries if not query.error])
+        self._cache.reserve(len(queries), max([len(query.ids) for query in queries], default=0))
         feeds: dict[Query, Feed] = {}
         begun: set[Key] = set()
         room = self._chunk
