@@ -3,7 +3,9 @@
 import random
 import subprocess
 import sys
+from contextlib import redirect_stderr
 from functools import partial, wraps
+from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -97,7 +99,7 @@ def library(_):
 
 
 def _job(folder, load, *more):
-    with patch.object(constrained, "load_model", load):
+    with patch.object(constrained, "load_model", load), redirect_stderr(StringIO()):
         command = f"detect {folder} --model m --labels cat dog --max-boxes 3 -o {folder}/out.jsonl"
         return seconds(main, [*command.split(), *more])
 

@@ -32,7 +32,7 @@ def f1(scenes, results, least=0.5):
             if matches:
                 left.remove(matches[0])
                 right += 1
-    return 2 * right / total
+    return 2 * right / total if total else 1.0
 
 
 def passes_per_box(scenes, results):

@@ -7,7 +7,7 @@ from typing import Any
 
 from constrained.automaton.explorer import Explorer
 from constrained.automaton.guard import GuardedGrammar, Unguarded
-from constrained.automaton.mask import Logits, apply_masks
+from constrained.automaton.logits import Logits, apply_masks
 from constrained.automaton.node import UNLIMITED
 from constrained.automaton.state import State
 from constrained.automaton.vocabulary import Vocabulary

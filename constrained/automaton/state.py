@@ -11,17 +11,17 @@ from constrained.automaton.arrays import Array, Ints
 from constrained.automaton.branches import Branch
 from constrained.automaton.explorer import Explorer
 from constrained.automaton.guard import Guard, Parts, number
-from constrained.automaton.mask import (
+from constrained.automaton.logits import (
     Logits,
-    Mask,
     apply_masks,
     as_words,
     blank_for,
     on_host,
     shared_array,
 )
+from constrained.automaton.mask import Mask
 from constrained.automaton.narrowing import follow
-from constrained.automaton.node import FINISHED, NOWHERE, UNLIMITED, Node
+from constrained.automaton.node import FINISHED, NOWHERE, UNLIMITED, Move, Node
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError, TokenRejected
 
@@ -86,7 +86,7 @@ class State:
     def advance(self, token: int) -> State:
         """The state after a token. Raises TokenRejected if the token is not allowed."""
         node, guard, left = self._node, self._guard, self._left
-        if left < node.need or not left & 1023:
+        if left < node.need or not left & 1023:  # now and then, to trim the history
             return self._advance_slowly(token)
         target: Node | None
         step = node.numbers
@@ -97,15 +97,7 @@ class State:
                 self._reject(token)
             guard, text = guard.advance(part, value), b""
         else:
-            move = node.moves.get(token)
-            if move is None:
-                if (
-                    node is NOWHERE
-                    or type(token) is not int
-                    or not 0 <= token < self._explorer.size
-                ):
-                    return self._advance_slowly(token)
-                move = self._explorer.move(node, token)
+            move = node.moves.get(token) or self._learn(token)
             target, is_checked, part, piece, text, _, _ = move
             if target is None or (is_checked and token not in self.mask()):
                 return self._advance_slowly(token)
@@ -233,6 +225,11 @@ class State:
                     taken.add(group)
                     found.append((target, *outcome))
         return found, "" if found else reason
+
+    def _learn(self, token: Any) -> Move:
+        if self._node is NOWHERE or type(token) is not int or not 0 <= token < self._explorer.size:
+            return Move.general(())  # which sends it the slow way
+        return self._explorer.move(self._node, token)
 
     def _advance_slowly(self, token: Any) -> State:
         explorer, left, history = self._explorer, self._left, self._history

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from os import PathLike
@@ -14,13 +12,13 @@ import numpy as np
 from constrained.automaton.result import Result
 from constrained.boxes.detections import Detections, Problem
 from constrained.boxes.elements import Cutter, Element, Fault
+from constrained.boxes.evidence import Evidence
 from constrained.boxes.formats import Format, load_format
 from constrained.boxes.geometry import REPEAT_LIMIT, RUN_LIMIT, RUN_OVERLAP, Box, overlap
 from constrained.boxes.language import box_grammar, label_list
 from constrained.errors import InputError, whole_number
 
 Size = tuple[int, int]
-Verdict = tuple[str, str]  # a problem's kind and message
 
 
 class _Row(NamedTuple):
@@ -55,7 +53,7 @@ def parse_boxes(
     ruler = _Ruler(format, size, model_size)
     data = _without_end(text, format).encode(errors="replace")
     cutter = Cutter(format, box_grammar(format), data)
-    evidence = _Evidence(answer, format.label_in_element)
+    evidence = Evidence(answer, format.label_in_element)
     repeats = set(_repeats(cutter.elements)) if stop_runaways else set()
 
     found = Detections(size=size, text=text, finish_reason=answer.finish_reason)
@@ -183,44 +181,3 @@ class _Ruler:
 
     def is_outside(self, box: tuple[int, ...]) -> bool:
         return bool(self._units and (box[2] > self._units[0] or box[3] > self._units[1]))
-
-
-class _Evidence:
-    """What the model wanted and how sure it was, by place in the text."""
-
-    def __init__(self, answer: Result, has_own_labels: bool) -> None:
-        self._has_own_labels = has_own_labels
-        self._offsets, self._logprobs = answer.offsets, answer.logprobs
-        self._overruled = sorted((self._offsets[i], why) for i, why in answer.overruled.items())
-
-    def _reasons(self, start: int, end: int) -> set[str]:
-        first, last = bisect_left(self._overruled, (start,)), bisect_left(self._overruled, (end,))
-        return {reason for _, reason in self._overruled[first:last]}
-
-    def against(self, element: Element) -> Verdict | None:
-        if "geometry" in self._reasons(element.start, element.end):
-            return "geometry", "the model's first choice was no valid box, so this one is made up"
-        if element.label and "budget" in self._reasons(element.label[0], element.label[1] + 1):
-            return "budget", "the budget cut the label short"
-        if not element.label and "budget" in self._reasons(0, element.end) and not element.values:
-            return "budget", "the budget had no room for a box"
-        is_squeezed = "budget" in self._reasons(element.start, element.end)
-        if not element.label and is_squeezed and self._has_own_labels:
-            return "budget", "the budget had no room for the label"
-        if "budget" in self._reasons(element.start, element.content or 0):
-            return "budget", "the model wanted a new label, for which the budget had no room"
-        return None
-
-    def was_overruled(self, element: Element) -> bool:
-        label_start, label_end = element.label or (0, -1)
-        return bool(
-            self._reasons(element.start, element.end) or self._reasons(label_start, label_end + 1)
-        )
-
-    def score(self, element: Element) -> float:
-        """The element's unmasked probability, as a geometric mean over its coordinates."""
-        if not self._logprobs:
-            return math.nan
-        first = bisect_right(self._offsets, element.start) - 1
-        last = bisect_left(self._offsets, element.end)
-        return math.exp(sum(self._logprobs[first:last]) / len(element.values))

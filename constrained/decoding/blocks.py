@@ -10,7 +10,7 @@ from typing import Any, overload
 import numpy as np
 
 from constrained.automaton.arrays import Array
-from constrained.automaton.mask import Logits, on_host
+from constrained.automaton.logits import Logits, on_host
 from constrained.automaton.state import State
 from constrained.decoding.lattice import END, Lattice
 from constrained.decoding.slots import Slots

@@ -11,10 +11,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
-from constrained.grammar.tables import END, Sketch, Table
+from constrained.grammar.tables import END, Row, Sketch, Table
 
 MAX_EDGES = 1500  # of one rule with its callees written out
 MAX_WORK = 600_000  # after which the remaining rules stay as they are
+_JUMP = ""  # no symbol has this name
 
 
 class _TooLarge(Exception):
@@ -93,22 +94,19 @@ class Inliner:
         """A call is a jump if the caller can then end, or else do only what the callee can."""
         finals = [edges.items() for is_final, edges in table if is_final]
         returns = {edges[name] for _, edges in table if name in edges}
-        idle = [
-            r
-            for r in returns
-            if table[r].is_final and all(table[r].edges.items() <= e for e in finals)
-        ]
-        if not idle:
+        ending = (row for row in returns if table[row].is_final)
+        jumps = {
+            (name, row) for row in ending if all(table[row].edges.items() <= e for e in finals)
+        }
+        if not jumps:
             return table
+        marked = [
+            Row(f, {_JUMP if e in jumps else e[0]: e[1] for e in edges.items()})
+            for f, edges in table
+        ]
         sketch = Sketch(self._spend)
         entry = sketch.add(None)
-        jumps = {entry + 1 + row for row in idle}  # the rows' steps are the next to be added
-        rows = _embed(
-            sketch,
-            table,
-            END,
-            lambda s, to: entry if s == name and to in jumps else sketch.add(s, to),
-        )
+        rows = _embed(sketch, marked, END, lambda s, to: entry if s == _JUMP else sketch.add(s, to))
         sketch.targets[entry] += (step for step in sketch.targets[rows[0]] if step != END)
         return sketch.table(rows[0])
 

@@ -10,7 +10,7 @@ import torch
 
 from constrained.automaton.arrays import Array
 from constrained.automaton.automaton import Automaton
-from constrained.automaton.mask import on_host
+from constrained.automaton.logits import on_host
 from constrained.automaton.result import Result, finish_reason
 from constrained.automaton.state import State
 from constrained.errors import ConstrainedError, InputError, TokenRejected

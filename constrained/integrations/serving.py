@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from constrained.automaton.automaton import Automaton
-from constrained.automaton.mask import Logits
+from constrained.automaton.logits import Logits
 from constrained.automaton.state import State
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.boxes.formats import format_names

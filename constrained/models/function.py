@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from constrained.automaton.arrays import Array
-from constrained.automaton.mask import Logits, on_host
+from constrained.automaton.logits import Logits, on_host
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError, ModelError
 from constrained.models.model import BlockShape, Feed, Prompt, PromptLike, token_ids

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from constrained.automaton.mask import Logits, on_host
+from constrained.automaton.logits import Logits, on_host
 from constrained.errors import InputError, TrieError
 from constrained.sampling.weights import normaliser
 from constrained.trie.nodes import END

@@ -1,0 +1,89 @@
+"""Callers' logits, as tensors or arrays on any device, and masks applied to them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from constrained.automaton.arrays import Array
+from constrained.automaton.mask import Blank, Mask
+from constrained.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+Logits: TypeAlias = "torch.Tensor | Array"
+
+
+def blank_for(logits: Any) -> Blank:
+    """torch fills a row in under half of numpy's time. A tensor shows that it is loaded."""
+    return np.ndarray.fill if isinstance(logits, np.ndarray) else _torch_blank()
+
+
+@cache
+def _torch_blank() -> Blank:
+    from torch import from_numpy
+
+    return lambda row, value: from_numpy(row).fill_(value)
+
+
+def shared_array(logits: Any) -> Array | None:
+    """The logits' own memory as a numpy array, where numpy can work on it."""
+    if isinstance(logits, np.ndarray):
+        return logits
+    try:
+        array: Array = logits.numpy()
+    except (TypeError, RuntimeError):  # on an accelerator, in bfloat16, or tracked by autograd
+        return None
+    return array
+
+
+def on_host(logits: Any) -> Array:
+    """The logits as a numpy array, copied only if need be."""
+    array = shared_array(logits)
+    return logits.detach().float().cpu().numpy() if array is None else array
+
+
+def _apply_on_device(masks: Sequence[Mask], logits: Any) -> None:
+    """Two kernels for a whole batch, and no wait for the device."""
+    import torch
+
+    rows = [mask.forbidden_on(logits.device) for mask in masks]
+    logits.masked_fill_(rows[0] if len(rows) == 1 else torch.stack(rows), -np.inf)
+
+
+def as_words(out: Any, count: int) -> Array:
+    array = shared_array(out)
+    if (
+        array is None
+        or array.dtype.kind not in "iu"
+        or array.itemsize != 4
+        or array.size != count
+        or count not in array.shape
+    ):
+        found = f"{out.dtype} of shape {tuple(out.shape)}"
+        raise InputError(f"the bitmask must be {count:,} int32 words on the CPU, not {found}")
+    return array.view(np.int32).squeeze() if count > 1 else array.view(np.int32).reshape(1)
+
+
+def apply_masks(masks: Sequence[Mask], logits: Any, size: int) -> None:
+    if logits.ndim != 2 or len(logits) != len(masks):
+        shape = tuple(logits.shape)
+        raise InputError(f"expected one row of logits for each of {len(masks)} states, not {shape}")
+    if logits.shape[1] != size:
+        raise InputError(
+            f"the logits are {logits.shape[1]:,} wide but the vocabulary has {size:,} tokens; if "
+            f"the model pads its logits, use Vocabulary.from_tokenizer(..., size={logits.shape[1]})"
+        )
+    if "float" not in str(logits.dtype):
+        raise InputError(f"logits must be floating-point numbers, not {logits.dtype}")
+    rows = shared_array(logits)
+    if rows is not None:
+        blank = blank_for(logits)
+        for mask, row in zip(masks, rows, strict=True):
+            mask.apply(row, blank)
+    elif masks:
+        _apply_on_device(masks, logits)
