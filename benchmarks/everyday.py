@@ -18,7 +18,7 @@ from PIL import Image
 import constrained
 from benchmarks.documents import box_answer, json_text
 from benchmarks.harness import SMOLLM, SMOLVLM, duration, heading, megabytes, race, row, seconds
-from constrained import FunctionModel, Grammar, Vocabulary, draw, export, parse_boxes, sample
+from constrained import FunctionModel, Grammar, Vocabulary, export, parse_boxes, sample
 from constrained.cli.main import main
 from constrained.files import GRAMMARS
 
@@ -89,7 +89,7 @@ def library(_):
     image = photo((1920, 1080))
     row(
         "`draw` at 1920x1080, 20 and 2,000 boxes",
-        *(typical(partial(draw, f, image)) for f in found),
+        *(typical(partial(f.draw, image)) for f in found),
     )
     for format in "jsonl", "coco", "yolo":
         with TemporaryDirectory() as folder:

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from constrained.automaton.vocabulary import Vocabulary
     from constrained.boxes.detections import Detections
     from constrained.boxes.detector import detect
-    from constrained.boxes.drawing import draw
     from constrained.boxes.exports import export
     from constrained.boxes.language import box_grammar
     from constrained.boxes.parsing import parse_boxes
@@ -50,7 +49,6 @@ _HOMES = {
     "Vocabulary": "automaton.vocabulary",
     "Detections": "boxes.detections",
     "detect": "boxes.detector",
-    "draw": "boxes.drawing",
     "export": "boxes.exports",
     "box_grammar": "boxes.language",
     "parse_boxes": "boxes.parsing",
@@ -120,7 +118,6 @@ __all__ = [
     "box_grammar",
     "decode_block",
     "detect",
-    "draw",
     "export",
     "generate",
     "load_detections",

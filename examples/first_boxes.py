@@ -5,7 +5,7 @@ SmolVLM is not trained to locate. The grammar makes its answer valid, not accura
 
 from pathlib import Path
 
-from constrained import detect, draw, generate, load_model, parse_boxes
+from constrained import detect, generate, load_model, parse_boxes
 
 picture, labels = Path(__file__).with_name("house.png"), ["house"]
 prompt = "Find the house. Answer like this: <ref>dog</ref><box><120><340><560><780></box>"
@@ -25,5 +25,5 @@ for problem in found.problems:
     print(f"  left out {problem.text}: {problem.message}")
 
 Path("out").mkdir(exist_ok=True)
-draw(found, picture).save("out/house.png")
+found.draw(picture).save("out/house.png")
 print("Drawn to out/house.png. SmolVLM is not trained to locate, and may just copy the example.")

@@ -10,7 +10,6 @@ from constrained import (
     BudgetError,
     InputError,
     detect,
-    draw,
     export,
     load_detections,
     parse_boxes,
@@ -94,7 +93,7 @@ def test_pixels_are_those_of_the_upright_picture(tmp_path):
     picture(size=(200, 100)).save(path := tmp_path / "turned.jpg", exif=exif)
     [found] = detect(Scripted(by_shade), [path])
     assert (found.size, found.xyxy.tolist()) == ((100, 200), [[0, 20, 50, 120]])
-    assert draw(found, path).size == (100, 200)
+    assert found.draw(path).size == (100, 200)
 
 
 @pytest.mark.parametrize(
@@ -187,8 +186,8 @@ def test_drawing_marks_the_box_and_leaves_the_picture_alone():
     image = picture(255, (400, 400))
     for label in "cat", "猫 قط\n\x00😀" * 30:
         found = parse_boxes(f"<ref>{label}</ref>{box(250, 250, 750, 750)}", size=image.size)
-        drawn = draw(found, image)
+        drawn = found.draw(image)
         assert drawn.getpixel((300, 200)) != drawn.getpixel((200, 200)) == (255, 255, 255)
     assert image.getextrema()[0] == (255, 255)
     with pytest.raises(InputError, match="for a picture of"):
-        draw(found, picture())
+        found.draw(picture())

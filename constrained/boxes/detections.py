@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any, NamedTuple, Self
+from os import PathLike
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from constrained.automaton.arrays import Array
 from constrained.boxes.geometry import overlap
 from constrained.errors import InputError, optional_import, real_number
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from constrained.pictures import Picture
 
 UNLABELLED = "object"  # the class of a box with no label
 
@@ -76,6 +82,15 @@ class Detections:
             if whole.finish_reason == "stop":
                 whole.finish_reason = part.finish_reason
         return whole
+
+    def draw(self, picture: Picture, *, font: str | PathLike[str] | None = None) -> Image:
+        """A copy of the picture, upright, with the boxes, the points and their labels.
+
+        The default font shows only Latin letters. `font` is the path of a TrueType file.
+        """
+        from constrained.boxes.drawing import draw
+
+        return draw(self, picture, font)
 
     def to_supervision(self, classes: Sequence[str] | None = None) -> Any:
         """The boxes as supervision's Detections. Give `classes` to number all pictures alike."""

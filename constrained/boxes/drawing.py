@@ -10,26 +10,23 @@ from collections.abc import Sequence
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from constrained.boxes.detections import Detections
 from constrained.errors import InputError
 from constrained.files import check_writable, relative_names, replacing
 from constrained.pictures import SUFFIXES, Picture, open_picture
+
+if TYPE_CHECKING:
+    from constrained.boxes.detections import Detections
 
 LONGEST_CAPTION = 48  # characters
 _SIGNATURE = b"drawn by constrained"
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 
 
-def draw(
-    found: Detections, picture: Picture, *, font: str | PathLike[str] | None = None
-) -> Image.Image:
-    """A copy of the picture, upright, with the boxes, the points and their labels.
-
-    The default font has Latin letters only, and shows others as boxes. `font` is a TrueType file.
-    """
+def draw(found: Detections, picture: Picture, font: str | PathLike[str] | None) -> Image.Image:
     image = open_picture(picture).copy()
     if found.size is None:
         raise InputError("drawing needs pixels: pass the picture's size to parse_boxes")
@@ -89,7 +86,7 @@ class Gallery:
         return image in self._targets and not self._targets[image].exists()
 
     def add(self, image: str, found: Detections) -> None:
-        drawing, target = draw(found, image, font=self._font), self._targets[image]
+        drawing, target = draw(found, image, self._font), self._targets[image]
         drawing.info.clear()  # the source's profile and tags no longer describe these pixels
         notes = PngImagePlugin.PngInfo()
         notes.add_text("Comment", _SIGNATURE)

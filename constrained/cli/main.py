@@ -33,6 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ConstrainedError, OSError) as error:
         print(f"constrained: {error}", file=sys.stderr)
         return REJECTED if isinstance(error, TextRejected) else FAILED
+    except ModuleNotFoundError as error:
+        print(f'constrained: {error}: run pip install ".[models]"', file=sys.stderr)
+        return FAILED
     except KeyboardInterrupt:
         print("constrained: interrupted", file=sys.stderr)
         return INTERRUPTED
