@@ -42,6 +42,8 @@ def speed(options):
         text, documents = language(name), [document(words, name, seed) for seed in range(12)]
         _, kernel = best_kernel(Ours(words).compile(text), documents[0])
         for kind in Ours, *PEERS:
+            if (name, kind.name) == ("c", "glrmask lazy"):
+                continue  # one of its masks took over ten minutes, and a call cannot be stopped
             try:
                 cold, warm = _measure(kind, words, text, documents, kernel)
             except (ValueError, RuntimeError) as error:

@@ -170,6 +170,14 @@ def test_doubt_is_judged_before_temperature(sampling):
     assert text_of(label, mode="hybrid", sampling=sampling) == "<ref>cat"
 
 
+def test_a_drawn_coordinate_far_from_the_top_ones_is_uncertain():
+    y = {f"<{value}>": 0.21 for value in range(100, 104)} | {"<400>": 0.16}
+    logits = slots("<box>", "<1>", y, "<500>", "<500>", "</box>")
+    blocks = [decode_block(START, logits, sampling=Sampling(seed=seed)) for seed in range(40)]
+    assert {block.uncertain for block in blocks} == {False, True}
+    assert not any("<400>" in SINGLE.decode(block.tokens) for block in blocks)
+
+
 def test_noise_never_gives_an_invalid_answer():
     rng = np.random.default_rng(2)
     for i in range(40):

@@ -86,7 +86,7 @@ class Detections:
     def draw(self, picture: Picture, *, font: str | PathLike[str] | None = None) -> Image:
         """A copy of the picture, upright, with the boxes, the points and their labels.
 
-        The default font shows only Latin letters. `font` is the path of a TrueType file.
+        `font` is a TrueType file. By default it is DejaVu Sans, or failing that an ASCII font.
         """
         from constrained.boxes.drawing import draw
 

@@ -109,9 +109,12 @@ def _colour(label: str | None) -> tuple[int, ...]:
 
 @lru_cache(maxsize=16)
 def _font(path: str | None, size: int) -> ImageFont.FreeTypeFont:
+    font: object
     try:
-        font = ImageFont.truetype(path, size) if path else ImageFont.load_default(size)
+        font = ImageFont.truetype(path or "DejaVuSans.ttf", size)
     except OSError as error:
-        raise InputError(f"cannot read the font {path}: {error}") from None
+        if path:
+            raise InputError(f"cannot read the font {path}: {error}") from None
+        font = ImageFont.load_default(size)
     assert isinstance(font, ImageFont.FreeTypeFont)
     return font

@@ -27,7 +27,7 @@ class Doubt:
     """When a slot is uncertain, judged before temperature. The defaults are the official rule.
 
     Its best token has less than `probability` and, if it is a coordinate, the coordinates among
-    its `top` tokens lie more than `span` apart.
+    its `top` tokens and the one chosen lie more than `span` apart.
     """
 
     probability: float = 0.9
@@ -167,7 +167,7 @@ class BlockDecoder:
             return False
         if state.value_of(token) is None:
             return in_label and slot > 0
-        plausible = (other for other in top if row[other] > -np.inf)
+        plausible = (other for other in (*top, token) if row[other] > -np.inf)
         values = [value for value in map(state.value_of, plausible) if value is not None]
         return bool(values) and max(values) - min(values) > doubt.span
 
