@@ -10,9 +10,9 @@ from benchmarks.official import Official
 from benchmarks.scene_model import COUNTS, NOISES, VOCABULARY, Scene, trained_model
 from constrained import PrefixCache, Sampling, box_grammar, generate, parse_boxes
 from constrained.boxes.geometry import overlap
+from constrained.decoding.request import MODES
 
 BUDGET = 300
-MODES = "slow", "fast", "hybrid", "verified"
 SCENES = {"sparse": 300, "dense": 80}
 
 

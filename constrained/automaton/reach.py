@@ -108,11 +108,8 @@ class Reach:
         is_tight: bool,
     ) -> None:
         self._lexicon, self._parser, self._opening = lexicon, parser, opening
-        self._terminals, self._ignored, self._is_tight = (
-            grammar.terminals,
-            grammar.ignored,
-            is_tight,
-        )
+        self._terminals, self._ignored = grammar.terminals, grammar.ignored
+        self._is_tight = is_tight
         self._trails: dict[str, Trail] = {name: (name,) for name in parts.names}
         self._meters = dict.fromkeys(parts.numbers, lexicon.longest)
         self._meter: Meter = lexicon.tight if is_tight else lexicon.rough

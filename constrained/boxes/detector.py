@@ -53,11 +53,11 @@ class Detector:
     tolerance: int = 0
 
     def __post_init__(self) -> None:
-        guessed = format_for_model(getattr(self.model, "model_type", ""))
-        self._format = load_format(self.format or guessed or "locate_anything")
+        named = self.format or format_for_model(getattr(self.model, "model_type", ""))
+        self._format = load_format(named or "locate_anything")
         self.labels = None if self.labels is None else label_list(self.labels)
         self.questions = [self._question(*pair) for pair in self._prompts(self.labels)]
-        self.mode = self.mode or ("hybrid" if self.model.blocks else "slow")
+        self._mode = self.mode or ("hybrid" if self.model.blocks else "slow")
         for question in self.questions:  # so that a bad setting is not blamed on each picture
             self._request(question, "", self.max_tokens or MAX_TOKENS).start(self.model)
 
@@ -106,7 +106,7 @@ class Detector:
             question.automaton,
             max_tokens=budget if self.max_tokens is None else self.max_tokens,
             sampling=self.sampling,
-            mode=self.mode or "slow",
+            mode=self._mode,
             tolerance=self.tolerance,
         )
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import orjson
 
-from constrained.automaton.guard import Parts, number
+from constrained.automaton.guard import Parts, has_digit, number
 from constrained.boxes.facts import Facts, has_facts
 from constrained.errors import GrammarError, InputError
 from constrained.files import GRAMMARS, read_text
@@ -147,7 +147,7 @@ def _highest(terminal: Terminal) -> int:
         values, stack = [], [(b"", terminal.begin(FREE))]
         while stack:
             text, state = stack.pop()
-            if state.ends and not re.search(rb"\d", text):
+            if state.ends and not has_digit(text):
                 raise GrammarError(f"a coordinate matches {text!r}, which has no digit")
             if state.ends:
                 values.append(number(text))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from constrained import Grammar, Result, Sampling
     from constrained.models.transformers_model import TransformersModel
 
-MODES = "slow", "fast", "hybrid", "verified"
+MODES = "slow", "fast", "hybrid", "verified"  # not imported, or --help would load the engine
 _SAMPLING: dict[str, type] = {
     **dict.fromkeys(["temperature", "top_p", "min_p", "tail_free", "typical_p"], float),
     **dict.fromkeys(["repetition_penalty", "frequency_penalty", "presence_penalty"], float),
