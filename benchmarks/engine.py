@@ -124,7 +124,7 @@ def _time_in_forward(model):
 
 def batching(_):
     """64 requests of mixed lengths on SmolLM2, greedy"""
-    heading("Loop", "Tokens", "Tokens a second", "Ours is", "Outside the forward pass")
+    heading("Scheduler", "Tokens", "Tokens a second", "Ours is", "Outside the forward pass")
     torch.set_num_threads(2)
     model = load_model(SMOLLM)
     jobs, spent, grammar = _jobs(model, 64), _time_in_forward(model), Grammar(PROSE)

@@ -10,7 +10,7 @@ from benchmarks.official import Official
 from benchmarks.scene_model import COUNTS, NOISES, VOCABULARY, Scene, trained_model
 from constrained import PrefixCache, Sampling, box_grammar, generate, parse_boxes
 from constrained.boxes.geometry import overlap
-from constrained.decoding.request import MODES
+from constrained.engine.request import MODES
 
 BUDGET = 300
 SCENES = {"sparse": 300, "dense": 80}
@@ -43,6 +43,7 @@ def decode(model, scenes, mode, tolerance=0, **settings):
     prompts, grammar = [scene.prompt for scene in scenes], box_grammar(kinds=["box"])
     sampling = [Sampling(**settings, seed=sum(prompt)) for prompt in prompts] if settings else None
     options = {"mode": mode, "tolerance": tolerance, "sampling": sampling}
+    options["draw_coordinates"] = False  # as in detect
     return generate(model, prompts, grammar, max_tokens=BUDGET, **options)
 
 

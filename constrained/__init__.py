@@ -1,5 +1,6 @@
 """Grammar-constrained decoding. Names load on first use, so importing this loads no torch."""
 
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -20,19 +21,20 @@ if TYPE_CHECKING:
     from constrained.automaton.result import Result
     from constrained.automaton.state import State
     from constrained.automaton.vocabulary import Vocabulary
+    from constrained.boxes.blocks import Block, Doubt, decode_block
     from constrained.boxes.detections import Detections
-    from constrained.boxes.detector import detect
-    from constrained.boxes.exports import export
     from constrained.boxes.language import box_grammar
     from constrained.boxes.parsing import parse_boxes
-    from constrained.boxes.records import load_detections
-    from constrained.decoding.beam import beam_search
-    from constrained.decoding.blocks import Block, Doubt, decode_block
-    from constrained.decoding.engine import Engine, generate
-    from constrained.decoding.faithful import sample
-    from constrained.decoding.request import Request
+    from constrained.engine.beam import beam_search
+    from constrained.engine.engine import Engine
+    from constrained.engine.generate import generate
+    from constrained.engine.request import Request
+    from constrained.faithful.sample import sample
     from constrained.grammar.grammar import Grammar
     from constrained.integrations.logits_processor import LogitsProcessor
+    from constrained.labelling.detector import detect
+    from constrained.labelling.exports import export
+    from constrained.labelling.records import load_detections
     from constrained.models.function import FunctionModel
     from constrained.models.loading import load_model
     from constrained.models.model import BlockShape, Model
@@ -48,19 +50,19 @@ _HOMES = {
     "State": "automaton.state",
     "Vocabulary": "automaton.vocabulary",
     "Detections": "boxes.detections",
-    "detect": "boxes.detector",
-    "export": "boxes.exports",
+    "detect": "labelling.detector",
+    "export": "labelling.exports",
     "box_grammar": "boxes.language",
     "parse_boxes": "boxes.parsing",
-    "load_detections": "boxes.records",
-    "beam_search": "decoding.beam",
-    "Block": "decoding.blocks",
-    "Doubt": "decoding.blocks",
-    "decode_block": "decoding.blocks",
-    "Engine": "decoding.engine",
-    "generate": "decoding.engine",
-    "sample": "decoding.faithful",
-    "Request": "decoding.request",
+    "load_detections": "labelling.records",
+    "beam_search": "engine.beam",
+    "Block": "boxes.blocks",
+    "Doubt": "boxes.blocks",
+    "decode_block": "boxes.blocks",
+    "Engine": "engine.engine",
+    "generate": "engine.generate",
+    "sample": "faithful.sample",
+    "Request": "engine.request",
     "Grammar": "grammar.grammar",
     "LogitsProcessor": "integrations.logits_processor",
     "FunctionModel": "models.function",
@@ -78,8 +80,17 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'constrained' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"constrained.{_HOMES[name]}"), name)
+    try:
+        value = globals()[name] = getattr(import_module(f"constrained.{_HOMES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name != "transformers":
+            raise
+        return partial(_needs_models, error)
     return value
+
+
+def _needs_models(cause: ImportError, /, *_: Any, **__: Any) -> None:
+    raise ModelError(f'{cause}: install the extra, with pip install ".[models]"')
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,6 @@
 """Every error that the package raises on purpose."""
 
+import re
 from collections.abc import Sequence
 from importlib import import_module
 from numbers import Real
@@ -62,6 +63,12 @@ def whole_number(name: str, value: object, least: int) -> None:
     """Refuse a setting unless it is an integer of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def check_unicode(subject: str, text: str) -> None:
+    """Python keeps a byte that is not UTF-8, as from a Latin-1 terminal, as a lone surrogate."""
+    if found := re.search("[\ud800-\udfff]", text):
+        raise InputError(f"{subject} is not valid Unicode: look at character {found.start() + 1}")
 
 
 def point_at(text: str, offset: int, message: str) -> str:

@@ -20,13 +20,14 @@ GRAMMARS = _INSIDE if _INSIDE.is_dir() else Path(__file__).parent.with_name("gra
 def read_bytes(path: str | PathLike[str]) -> bytes:
     try:
         return Path(path).read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
 
-def read_text(path: str | PathLike[str]) -> str:
+def read_text(path: str | PathLike[str], *, keep_crlf: bool = False) -> str:
     try:
-        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
+        text = read_bytes(path).decode("utf-8-sig")
+        return text if keep_crlf else text.replace("\r\n", "\n")
     except UnicodeError:
         raise InputError(f"cannot read {path}: it is not UTF-8 text") from None
 
@@ -50,6 +51,20 @@ def replacing(path: str | PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+@contextmanager
+def alone_with(path: Path) -> Iterator[None]:
+    """Refuse to go on while another process works on a file, as one's work would be lost."""
+    from filelock import FileLock, Timeout
+
+    real = path.resolve()
+    try:
+        lock = FileLock(real.with_name(f".{real.name}.lock"), timeout=0).acquire()
+    except Timeout:
+        raise InputError(f"another job is writing to {path}") from None
+    with lock:
+        yield
 
 
 def check_new(path: Path) -> None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import warnings
 from os import PathLike
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from constrained.automaton.arrays import Array
+from constrained.arrays import Array
 from constrained.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 Picture: TypeAlias = "str | PathLike[str] | Image.Image | Array"
 
@@ -19,27 +21,44 @@ SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".webp"}
     | {".pbm", ".pgm", ".ppm", ".tif", ".tiff"}
 )
-# Pillow goes by content, and would hand an EPS file of any name to Ghostscript.
-_FORMATS = sorted({name for s, name in Image.registered_extensions().items() if s in SUFFIXES})
+_SUBFILE_TYPE = 254  # a TIFF tag, which marks a thumbnail or a mask
 
 
 def open_picture(source: Picture) -> Image.Image:
     """Upright by its EXIF tag, in 8-bit RGB, with white behind what is transparent."""
+    from PIL import Image, UnidentifiedImageError
+
+    # Pillow goes by content, and would hand an EPS file of any name to Ghostscript.
+    formats = sorted({kind for s, kind in Image.registered_extensions().items() if s in SUFFIXES})
     name = str(source) if isinstance(source, str | PathLike) else "the picture"
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             if isinstance(source, str | PathLike):
-                with Image.open(source, formats=_FORMATS) as image:
+                with Image.open(source, formats=formats) as image:
+                    _check_one_page(image)
                     return _as_shown(image)
             return _as_shown(source if isinstance(source, Image.Image) else Image.fromarray(source))
     except Exception as error:  # Pillow's decoders raise errors of many kinds
         cause = getattr(error, "strerror", None) or str(error)
         if isinstance(error, UnidentifiedImageError):
-            cause = f"it is not a picture in one of the formats {', '.join(_FORMATS)}"
+            cause = f"it is not a picture in one of the formats {', '.join(formats)}"
         raise InputError(f"cannot read {name}: {cause}") from None
 
 
+def _check_one_page(image: Any) -> None:
+    """The other frames of a camera's JPEG are previews, and so are some of a TIFF's."""
+    pages = frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+    if image.format == "TIFF" and frames > 1:
+        for frame in reversed(range(frames)):
+            image.seek(frame)
+            pages -= bool(frame and image.tag_v2.get(_SUBFILE_TYPE, 0) & 5)
+    if pages > 1:
+        raise ValueError(f"it has {pages} pages or frames; save each as a picture of its own")
+
+
 def _as_shown(image: Image.Image) -> Image.Image:
+    from PIL import ExifTags, Image, ImageOps
+
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
     image.load()

@@ -130,7 +130,7 @@ def test_bad_settings(options, message):
 
 @pytest.mark.parametrize("creep", [0, 3])
 def test_a_run_of_overlaps_closes_the_ref(vocabulary, creep):
-    boxes = [box(100 + creep * i, 50, 200 + creep * i, 54) for i in range(9)]
+    boxes = [box(100 + creep * i, 50, 200 + creep * i, 54) for i in range(31 if creep else 9)]
     run = "<ref>cat</ref>" + "".join(boxes)
     assert accepts(vocabulary, run)
     assert not accepts(vocabulary, run + box(700, 700, 800, 800))

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,14 +8,16 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from conftest import SMOLLM
+import yaml
+from conftest import SMOLLM, box
 from PIL import Image
 from scripted import Scripted, by_shade, picture
 
 import constrained
 from constrained import Trie, load_detections
-from constrained.boxes.journal import open_journal
 from constrained.cli.main import main
+from constrained.files import alone_with
+from constrained.labelling.journal import open_journal
 
 NAMES = ["a.png", "b.PNG", "sub/a.png", "sub/猫 é.bmp", *(f"n{i}.png" for i in range(12))]
 
@@ -244,3 +247,111 @@ def test_ray_gives_the_same_results_though_a_worker_is_killed(run, photos, monke
     run("detect photos --model m --batch-size 2 -o ray.jsonl --ray 2")
     assert (photos / "killed").exists()
     assert lines("ray.jsonl") == lines()
+
+
+def test_no_option_turns_geometry_off(run):
+    for option in "--max-ignored 3", "--start box":
+        assert "geometry" in run(
+            f"check locate_anything <box><9><9><1><1></box> {option}", status=1
+        )
+
+
+def test_check_reads_a_file_as_it_is(run):
+    Path("g.lark").write_text('start: "a\\r\\nb" | "c\\nd"')
+    for text in b"a\r\nb", b"a\r\nb\r\n", b"c\r\nd":
+        Path("text").write_bytes(text)
+        run("check g.lark --file text")
+    assert "cannot read" in run("check g.lark --file", "", status=2)
+
+
+def test_bad_input_ends_in_a_message(run, smol):
+    Path("g.gbnf").write_text('root ::= "a"')
+    assert "no max_ignored" in run("check g.gbnf --max-ignored 3", status=2)
+    assert "not a valid" in run("generate --model m --regex (?a)(?u)a Hi", status=2)
+    assert "not valid Unicode" in run("generate --model m", os.fsdecode(b"caf\xe9"), status=2)
+
+
+def test_one_run_at_a_time_has_a_trie_and_a_failed_save_still_prints(
+    run, smol, capsys, monkeypatch
+):
+    command = "sample --model m --regex [01] --max-tokens 2 -n 3 --trie t.json Bit"
+    with alone_with(Path("t.json")):
+        assert "another job" in run(command, status=2)
+    monkeypatch.setattr(os, "fsync", lambda _: os.close(-1))
+    assert main(command.split()) == 2
+    assert len(capsys.readouterr().out.split()) == 3
+
+
+def test_failures_are_counted_and_not_exported_as_truth(run, photos, capsys, monkeypatch):
+    far = "".join(box(100 * i, 1, 100 * i + 9, 9) for i in range(9))
+    answers = {0: far, 10: box(9, 9, 1, 1), 20: "<ref>cat</ref><box>None</box>"}
+    model = Scripted(lambda shade, prompt: answers.get(shade) or by_shade(shade, prompt))
+    monkeypatch.setattr(constrained, "load_model", lambda *_, **__: model)
+    main(["detect", "photos", "--model", "m", "--labels", "cat", "--max-tokens", "30", "-o", "o"])
+    main(["export", "o", "--coco", "coco.json"])
+    said = "2 of 16 pictures: 1 where the answer"
+    assert capsys.readouterr().err.count(said) == 2
+    names = [image["file_name"] for image in json.loads(Path("coco.json").read_text())["images"]]
+    assert sorted(names) == sorted(NAMES[2:])
+    run("export o --coco all.json --keep-incomplete")
+    assert len(json.loads(Path("all.json").read_text())["images"]) == 16
+
+
+def test_class_ids_follow_the_jobs_labels(run, photos):
+    labels = [*(f"thing{i}" for i in range(40)), "cat"]
+    run("detect photos --model m -o out.jsonl --labels", *labels)
+    run("export out.jsonl --yolo yolo")
+    assert Path("yolo/labels/a.txt").read_text().startswith("40 ")
+    assert yaml.safe_load(Path("yolo/data.yaml").read_text())["names"] == labels
+
+
+def test_a_yolo_folder_is_whole(run, photos):
+    (photos / "images").mkdir()
+    picture(5).save(photos / "images/x.gif")
+    run("detect photos --model m -o out.jsonl")
+    for folder, seed in ("one", 0), ("two", 0), ("three", 1):
+        run(f"export out.jsonl --yolo {folder} --seed {seed}")
+    data = yaml.safe_load(Path("one/data.yaml").read_text())
+    train, val = (Path("one", data[part]).read_text().splitlines() for part in ("train", "val"))
+    assert (len({*train, *val}), len(val), "path" in data) == (17, 3, False)
+    for line in train + val:
+        assert Image.open(image := f"one/{line}").format in ("PNG", "BMP")
+        assert Path("/labels/".join(image.rsplit("/images/", 1))).with_suffix(".txt").read_text()
+    assert lines("one/val.txt") == lines("two/val.txt") != lines("three/val.txt")
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "{}/out.jsonl"])
+def test_a_job_goes_on_after_its_folder_has_moved(run, photos, output):
+    run("detect photos --model m -o", output.format("photos"))
+    photos.rename("moved")
+    output = output.format("moved")
+    run(f"export {output} --yolo yolo --draw drawn", *["--root", "moved"] * ("/" not in output))
+    assert (
+        len([*Path("drawn").glob("**/*.jpg")]) == len([*Path("yolo/images").glob("**/*.*")]) == 16
+    )
+    picture(7).save("moved/new.png")
+    picture(9).save("moved/a.png")  # another picture under an old name
+    run("detect moved --model m -o", output)
+    found = load_detections(output)
+    assert (len(lines(output)), sum("moved" in name for name in found)) == (18, 17)
+    assert found[os.path.abspath("moved/a.png")].xyxy[0, 0] == pytest.approx(1.8)
+
+
+def test_a_released_job_resumes(run, photos, request, monkeypatch):
+    model = Scripted(by_shade)
+    model.model_type = "llava"
+    monkeypatch.setattr(constrained, "load_model", lambda *_, **__: model)
+    picture(10).save(photos / "b.png")
+    shutil.copy(request.path.parent / "data/released/job.jsonl", "out.jsonl")
+    run("detect photos --model m --labels dog cat -o out.jsonl")
+    assert (len(lines()), len(model.prompts)) == (17, 15)
+    assert {tuple(found.asked) for found in load_detections("out.jsonl").values()} == {
+        ("dog", "cat")
+    }
+    assert "--format" in run("detect photos --model m --labels dog cat -o new.jsonl", status=2)
+
+
+@pytest.mark.parametrize("name", ["scan.tif", "film.gif"])
+def test_several_pages_are_never_one_picture(run, photos, name):
+    picture(0).save(name, save_all=True, append_images=[picture(99)])
+    assert "2 pages" in run("detect --model m", name, status=1)

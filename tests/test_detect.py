@@ -150,7 +150,7 @@ def test_the_first_version_of_the_results_file_opens(request):
 def test_coco_loads_in_pycocotools(results, tmp_path):
     from pycocotools.coco import COCO
 
-    export(results, path := tmp_path / "coco.json", "coco")
+    export(results, path := tmp_path / "coco.json", "coco", keep_incomplete=True)
     coco = COCO(str(path))
     assert [image["file_name"] for image in coco.imgs.values()] == ["a.jpg", "b é.png", "c.png"]
     assert [(coco.cats[a["category_id"]]["name"], a["bbox"]) for a in coco.anns.values()] == [
@@ -164,7 +164,7 @@ def test_coco_loads_in_pycocotools(results, tmp_path):
 def test_exports_load_in_supervision(results, tmp_path, format):
     from supervision import DetectionDataset
 
-    export(results, path := tmp_path / "out", format)
+    export(results, path := tmp_path / "out", format, keep_incomplete=True)
     parts = [path] if format == "coco" else [path / "labels", path / "data.yaml"]
     loaded = getattr(DetectionDataset, f"from_{format}")(*map(str, [tmp_path / "images", *parts]))
     for name, found in results.items():

@@ -87,8 +87,8 @@ def test_geometry_labels_and_caps(name, vocabulary):
 
 @every_format
 def test_runaways_stop_and_healthy_answers_do_not(name, vocabulary):
-    creeping = [[100 + i, 100, 400 + i, 400] for i in range(10)]
-    assert accepts(vocabulary, name, [("cat", creeping[:9])])
+    creeping = [[100 + i, 100, 400 + i, 400] for i in range(32)]
+    assert accepts(vocabulary, name, [("cat", creeping[:30]), ("dog", [[1, 2, 3, 4]])])
     assert not accepts(vocabulary, name, [("cat", creeping)])
     assert accepts(vocabulary, name, [("cat", creeping)], stop_runaways=False)
     assert not accepts(vocabulary, name, [("a", [[1, 2, 3, 4]]), ("b", [[5, 6, 7, 8]])] * 3)
@@ -220,11 +220,11 @@ def test_mangled_answers_never_crash_and_never_give_a_bad_box(name):
         mangled = text[:i] + rng.choice(["", "金", text[j:], "<", "7"]) + text[i + j % 9 :]
         found = parse_boxes(mangled, name)
         assert (found.xyxy[:, 2:] > found.xyxy[:, :2]).all()
-        assert found.problems or box_grammar(name).accepts(mangled.rstrip())
+        assert found.problems or box_grammar(name).accepts(mangled.rstrip()), mangled
 
 
 def test_the_format_follows_the_model():
-    types = "qwen3_vl_moe", "internvl_chat", "llava"
+    types = "qwen3_vl_moe", "internvl", "llava"
     assert list(map(format_for_model, types)) == ["qwen3_vl", "internvl", None]
 
 

@@ -150,3 +150,16 @@ def test_why_an_answer_ended():
     assert reason(box(1, 2, 3, 4), 7) == "stop"
     assert reason(box(1, 2, 3, 4) * 2, 12) == "budget"
     assert reason(box(1, 2, 3, 4) * 3, None) == "stop"
+
+
+def test_a_prompt_may_hold_the_last_answer_without_its_end(model, processor):
+    prompt = model.generate(**ONE, **processor.arguments)[:, :-1]
+    fresh = LogitsProcessor(AUTOMATON, max_new_tokens=BUDGET)
+    assert run(model, processor, {"input_ids": prompt}) == run(model, fresh, {"input_ids": prompt})
+
+
+def test_a_checkpoints_ban_on_repeats_is_switched_off():
+    model, processor = gpt(0), LogitsProcessor(Automaton(Grammar('start: ("x" | "y")~12'), SINGLE))
+    model.generation_config.no_repeat_ngram_size = 2
+    for options in {}, {"no_repeat_ngram_size": 0}:
+        assert len(run(model, processor, ONE, max_new_tokens=20, **options)[0]) == 13

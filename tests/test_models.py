@@ -1,12 +1,14 @@
 """Our cache against each network's own forward pass."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 import transformers
 from conftest import SMOLLM, SMOLVLM
 from PIL import Image
-from reference import BYTES
+from reference import BYTES, vocabulary_of
 
 from constrained import (
     Engine,
@@ -32,6 +34,17 @@ CONFIGS = {
     "bigcode": lambda: transformers.GPTBigCodeConfig(initializer_range=0.3, **SIZES),
     "qwen2": lambda: transformers.Qwen2Config(
         use_sliding_window=True, sliding_window=5, max_window_layers=1, **LLAMA
+    ),
+    "gemma2": lambda: transformers.Gemma2Config(
+        attn_logit_softcapping=0.5,
+        sliding_window=7,
+        head_dim=8,
+        attn_implementation="eager",
+        **LLAMA,
+    ),
+    "phimoe": lambda: transformers.PhimoeConfig(sliding_window=8, num_local_experts=2, **LLAMA),
+    "qwen2_moe": lambda: transformers.Qwen2MoeConfig(
+        use_sliding_window=True, sliding_window=8, num_experts=4, moe_intermediate_size=8, **LLAMA
     ),
     "gpt2": lambda: transformers.GPT2Config(initializer_range=0.3, **SIZES),
 }
@@ -155,6 +168,9 @@ def test_paligemma_whose_prompt_sees_itself_whole():
     assert result.logprobs == pytest.approx(rows.max(1).values.tolist(), abs=1e-3)
     with pytest.raises(InputError, match="needs a picture"):
         model.encode([1, 2])
+    network.config.text_config.sliding_window = 6
+    with pytest.raises(InputError, match="window of 6"):
+        model.encode(Prompt(tuple(ids[0].tolist()), 7, "p", media))
 
 
 def test_smollm_equals_its_own_generate(smol_model):
@@ -192,3 +208,58 @@ def test_loading_errors_name_their_cause(tmp_path):
         load_model("t5-small")
     with pytest.raises(ModelError, match="cannot load"):
         load_model(SMOLLM, device="nowhere")
+
+
+def test_an_attention_option_that_is_not_honoured_is_refused():
+    config = transformers.GptOssConfig(
+        head_dim=8, num_local_experts=2, num_experts_per_tok=1, **LLAMA
+    )
+    with pytest.raises(ModelError, match="option s_aux"):
+        tiny(config)
+
+
+def test_healthy_models_pass_the_check():
+    assert load_model(SMOLLM, dtype=torch.bfloat16, attn_implementation="eager").is_half_precision
+    config = transformers.LlamaConfig(**LLAMA | {"vocab_size": 5, "eos_token_id": 4})
+    model = load_model(transformers.LlamaForCausalLM(config), tokenizer=vocabulary_of("abcd"))
+    assert generate(model, "ab", None, max_tokens=2)
+
+
+@pytest.fixture
+def folder(tmp_path, smol_tokenizer):
+    config = transformers.LlamaConfig(**LLAMA | {"vocab_size": len(smol_tokenizer)})
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "base")
+    smol_tokenizer.save_pretrained(tmp_path / "base")
+    return tmp_path / "base"
+
+
+def test_a_lora_folder_loads(folder):
+    import peft
+
+    settings = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), settings)
+    tuned.save_pretrained(folder.with_name("lora"))
+    [result] = generate(load_model(folder.with_name("lora")), [[5, 6]], None, max_tokens=3)
+    check_scores(SimpleNamespace(network=tuned), [5, 6], result)
+
+
+def test_a_model_that_is_offloaded_to_disk_runs_and_keeps_its_fingerprint(folder):
+    places = {"model": "disk", "lm_head": "cpu"}
+    plain, offloaded = (
+        load_model(folder),
+        load_model(folder, device_map=places, offload_folder=folder),
+    )
+    assert offloaded.network.model.norm.weight.is_meta
+    assert offloaded.fingerprint == plain.fingerprint
+    assert offloaded.closer_fingerprints == plain.closer_fingerprints
+    check_scores(plain, [5, 6], generate(offloaded, [[5, 6]], None, max_tokens=3)[0])
+
+
+def test_checkpoints_that_cannot_load_say_why(folder):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:5000])
+    with pytest.raises(ModelError, match="cannot load"):
+        load_model(folder)
+    (folder / "config.json").write_text('{"model_type": "internvl_chat", "auto_map": {}}')
+    with pytest.raises(ModelError, match="-hf"):
+        load_model(folder, trust_remote_code=True)

@@ -62,10 +62,10 @@ def test_a_garbled_ref_does_not_inherit_a_label(garbled):
 def test_runaways_keep_their_first_box():
     found = parse_boxes(CAT + GOOD * 322 + "<box><10>")
     assert (len(found), kinds(found)) == (1, ["runaway"] * 321 + ["truncated"])
-    assert len(parse_boxes(CAT + GOOD * 8)) == 8
+    assert len(parse_boxes(CAT + GOOD * 8)) == 1
     assert len(parse_boxes(CAT + GOOD * 20, stop_runaways=False)) == 20
     assert len(parse_boxes((CAT + GOOD + box(1, 1, 2, 2)) * 3)) == 2
-    assert len(parse_boxes((CAT + GOOD) * 2)) == 2
+    assert len(parse_boxes((CAT + GOOD) * 2)) == 1
 
 
 def test_labels_that_were_not_asked_for():

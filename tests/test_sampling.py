@@ -98,7 +98,7 @@ ZIPF = (-1.2 * np.log(ALL + 1)).astype(np.float32)
 
 def test_mirostat_1_finds_the_papers_k():
     k = (0.2 * 2**6 / (1 - SIZE**-0.2)) ** (1 / 1.2)
-    assert len(filters.mirostat_1(ZIPF, 6, 1)) == int(k)
+    assert len(filters.mirostat_1(ZIPF, 6, 1, SIZE)) == int(k)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -106,7 +106,7 @@ def test_mirostat_holds_its_target_surprise(version):
     sampler = Sampler(Sampling(mirostat=version, mirostat_tau=3, seed=0))
     surprises = []
     for _ in range(1500):
-        kept = filters.MIROSTAT[version](ZIPF, sampler.mu, 1)
+        kept = filters.MIROSTAT[version](ZIPF, sampler.mu, 1, SIZE)
         surprises.append(-math.log2(softmax(ZIPF[kept])[sampler.choose(ZIPF, ALL)]))
     assert np.mean(surprises) == pytest.approx(3, abs=0.05)
 

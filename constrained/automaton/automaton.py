@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from constrained.automaton.explorer import Explorer
@@ -42,6 +43,13 @@ class Automaton:
             "to be sure of a whole sentence and its end token"
         )
 
+    def least_budget(self) -> int:
+        """The fewest tokens that are sure to hold a sentence and its end token."""
+        return self._explorer.least_budget()
+
     def apply(self, states: Sequence[State], logits: Logits) -> None:
         """Set the forbidden logits to -inf in place, one row for each state."""
         apply_masks([state.mask() for state in states], logits, len(self.vocabulary))
+
+
+compile_grammar = lru_cache(maxsize=16)(Automaton)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from constrained.automaton.arrays import Ints
+from constrained.arrays import Ints
 from constrained.automaton.guard import Parts
 from constrained.automaton.lexicon import Lexicon
 from constrained.automaton.mask import Mask

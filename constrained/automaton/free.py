@@ -36,6 +36,9 @@ class FreeState(State):
         reason = "stop" if token in self._vocabulary.eos else None
         return FreeState(self._vocabulary, self._left - 1, reason)
 
+    def is_in_number(self, token: int) -> bool:
+        return False
+
     def mask(self) -> Mask:
         return self._vocabulary.everything
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from constrained.automaton.arrays import ITEM_BYTES, Ints, Nodes, as_set, distinct, joined
+from constrained.arrays import ITEM_BYTES, Ints, Nodes, as_set, distinct, joined
 from constrained.automaton.costs import Exits, lower
 from constrained.automaton.mask import SPARSE, Mask, pack
 from constrained.automaton.meters import Atoms, LongestMeter, Meter, TokenMeter

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from constrained.automaton.arrays import Array
+from constrained.arrays import Array
 from constrained.automaton.mask import Blank, Mask
 from constrained.errors import InputError
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from constrained.automaton.arrays import NOTHING, Array, Ints
+from constrained.arrays import NOTHING, Array, Ints
 
 if TYPE_CHECKING:
     import torch

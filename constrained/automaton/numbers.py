@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from constrained.automaton.arrays import Ints
+from constrained.arrays import Ints
 from constrained.automaton.guard import number
 from constrained.automaton.lexicon import Opening
 from constrained.grammar.scanner import BUILDING, Scanner

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Hashable, Iterable
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
-from constrained.automaton.arrays import joined
+from constrained.arrays import joined
 from constrained.automaton.costs import Exits, RuleCosts, chain
 from constrained.automaton.guard import Parts
 from constrained.automaton.lexicon import Lexicon, Opening, Scan, Tails, group_key, raise_to

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
+
+from constrained.arrays import Array, Ints, log_sum
 
 
 @dataclass
@@ -15,6 +18,7 @@ class Result:
     `finish_reason` is "stop" if the model ended the answer itself, and otherwise "budget" or a
     guard's reason, such as "runaway". `overruled` maps a position in `tokens` to what forbade the
     model's first choice there: "grammar", "budget" or a guard's reason, such as "geometry".
+    `wanted` has that choice's bytes, where it was likelier than all allowed tokens together.
 
     A request that did not run to its end has the reason "cancelled", or "error" beside `error`.
     """
@@ -28,6 +32,7 @@ class Result:
     passes: int = 0  # forward passes that the request took part in
     weight: float = 1.0  # differs from 1 only for the particles of `sample(method="smc")`
     error: Exception | None = None
+    wanted: dict[int, bytes] = field(default_factory=dict, repr=False)
 
     @property
     def logprob(self) -> float:
@@ -35,9 +40,13 @@ class Result:
         return math.fsum(self.logprobs) if self.logprobs or not self.tokens else math.nan
 
     def copy(self) -> Result:
-        """A finished sample again, sharing no list with it."""
-        overruled, logprobs = dict(self.overruled), self.logprobs[:]
-        return Result(self.tokens[:], self.pieces[:], self.finish_reason, overruled, logprobs)
+        """An equal result that shares no list or dict with this one."""
+        other = object.__new__(Result)
+        vars(other).update(vars(self))
+        other.tokens, other.pieces = self.tokens[:], self.pieces[:]
+        other.logprobs = self.logprobs[:]
+        other.overruled, other.wanted = dict(self.overruled), dict(self.wanted)
+        return other
 
     @property
     def text(self) -> str:
@@ -49,13 +58,59 @@ class Result:
         return list(accumulate(map(len, self.pieces), initial=0))
 
 
-def finish_reason(
-    reason: str | None, overruled: Mapping[int, str], pieces: Sequence[bytes]
-) -> str | None:
-    """Sharpen a state's reason with what the model wanted."""
-    last = overruled.get(len(pieces) - 1)
-    if reason not in ("stop", "budget") or pieces[-1]:  # only an end token has no text
-        return reason
-    if last not in (None, "grammar"):
-        return last
-    return "budget" if "budget" in overruled.values() else "stop"
+class Overrule(NamedTuple):
+    """Why the model's first choice was forbidden. `wanted` is as in a Result, as a token id."""
+
+    reason: str
+    wanted: int | None = None
+
+    @classmethod
+    def of(cls, reason: str, row: Array, allowed: Ints) -> Overrule:
+        top = int(row.argmax())
+        return cls(reason, top if row[top] > log_sum(row.take(allowed)) else None)
+
+
+class ResultBuilder:
+    """Every way of decoding writes its result through this, a token at a time.
+
+    `spelling` gives a token's bytes. Without it the result has ids and no text.
+    """
+
+    def __init__(
+        self, spelling: Callable[[int], bytes] | None, strips_space: bool, id: Hashable = None
+    ) -> None:
+        self._spelling, self._strips_space = spelling, strips_space
+        self.result = Result([], [], None, id=id)
+
+    def append(self, token: int, logprob: float | None, overrule: Overrule | None) -> None:
+        result, spelling = self.result, self._spelling
+        position = len(result.tokens)
+        if overrule:
+            result.overruled[position] = overrule.reason
+            if spelling and overrule.wanted is not None:
+                result.wanted[position] = spelling(overrule.wanted)
+        if spelling:
+            piece = spelling(token)
+            is_stripped = self._strips_space and not position
+            result.pieces.append(piece.removeprefix(b" ") if is_stripped else piece)
+        if logprob is not None:
+            result.logprobs.append(logprob)
+        result.tokens.append(token)
+
+    def cut(self, length: int) -> None:
+        result = self.result
+        del result.tokens[length:], result.pieces[length:], result.logprobs[length:]
+        for notes in result.overruled, result.wanted:
+            for position in [position for position in notes if position >= length]:
+                del notes[position]
+
+    def finish(self, reason: str | None) -> Result:
+        """`reason` is the last state's. What the model wanted can name a truer one."""
+        result = self.result
+        has_end_token = not result.pieces or not result.pieces[-1]
+        if reason in ("stop", "budget") and has_end_token:
+            reason = result.overruled.get(len(result.tokens) - 1, "grammar")
+            if reason == "grammar":
+                reason = "budget" if "budget" in result.overruled.values() else "stop"
+        result.finish_reason = reason
+        return result

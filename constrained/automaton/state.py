@@ -7,10 +7,10 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from constrained.automaton.arrays import Array, Ints
+from constrained.arrays import Array, Ints
 from constrained.automaton.branches import Branch
 from constrained.automaton.explorer import Explorer
-from constrained.automaton.guard import Guard, Parts, number
+from constrained.automaton.guard import Guard, Parts, has_digit, number
 from constrained.automaton.logits import (
     Logits,
     apply_masks,
@@ -22,6 +22,7 @@ from constrained.automaton.logits import (
 from constrained.automaton.mask import Mask
 from constrained.automaton.narrowing import follow
 from constrained.automaton.node import FINISHED, NOWHERE, UNLIMITED, Move, Node
+from constrained.automaton.result import Overrule
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError, TokenRejected
 
@@ -155,7 +156,7 @@ class State:
         states, reason = self._outcomes(token)
         return "budget" if states else reason
 
-    def overruled(self, logits: Logits) -> str | None:
+    def overrule(self, logits: Logits) -> Overrule | None:
         """What forbids the model's first choice in a row of unmasked logits, as in `why_not`.
 
         If that is the grammar, the first choice among the grammar's tokens is judged as well, so
@@ -166,7 +167,14 @@ class State:
         if top in mask:
             return None
         whole = self._grammar_mask()
-        return (whole is not mask and self.why_not(whole.best(row))) or "grammar"
+        reason = (whole is not mask and self.why_not(whole.best(row))) or "grammar"
+        return Overrule.of(reason, row, mask.ids)
+
+    def is_in_number(self, token: int) -> bool:
+        """Whether a token holds digits of one of the guard's numbers here."""
+        numbers = self.parts.numbers
+        paths = (p for n, _, _ in self._positions() for p in self._explorer.move(n, token).paths)
+        return any(n in numbers and has_digit(data) for p in paths for n, data, _ in p.events)
 
     def with_budget(self, max_tokens: int) -> State | None:
         """This state with a new budget. None if no sentence is sure to fit it."""

@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from constrained.automaton.arrays import FEW, Array, Ints, Nodes, as_list, grouped, ranges
+from constrained.arrays import FEW, Array, Ints, Nodes, as_list, grouped, ranges
 from constrained.grammar.scanner import Scanner
 
 WIDE = 16  # bytes that a state reads, from which on it counts as reading a class

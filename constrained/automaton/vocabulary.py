@@ -10,14 +10,14 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from constrained.automaton.arrays import Ints
+from constrained.arrays import Ints
 from constrained.automaton.lexicon import Lexicon
 from constrained.automaton.mask import Mask
 from constrained.automaton.meters import Atoms
 from constrained.automaton.numbers import Numbers
 from constrained.automaton.token_trie import TokenTrie
 from constrained.automaton.tokenizers import read_tokenizer
-from constrained.errors import InputError
+from constrained.errors import InputError, check_unicode
 from constrained.grammar.scanner import BUILDING, FREE
 from constrained.grammar.terminal import Terminal
 
@@ -101,6 +101,7 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """One spelling of a text, longest token first. It need not be the tokenizer's own."""
+        check_unicode("the text", text)
         data, tokens, start = text.encode(), [], 0
         while start < len(data):
             token, end = self._trie.longest_token(data, start)

@@ -1,1 +1,1 @@
-"""Box formats, their geometry, and detections."""
+"""Box formats, their geometry, block decoding and parsing. It knows no model."""

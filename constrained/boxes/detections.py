@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from os import PathLike
@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from constrained.automaton.arrays import Array
+from constrained.arrays import Array
+from constrained.boxes.drawing import draw
 from constrained.boxes.geometry import overlap
 from constrained.errors import InputError, optional_import, real_number
+from constrained.pictures import Picture, open_picture
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-    from constrained.pictures import Picture
 
 UNLABELLED = "object"  # the class of a box with no label
 
@@ -25,8 +25,8 @@ UNLABELLED = "object"  # the class of a box with no label
 class Problem(NamedTuple):
     """A stretch of an answer that gave no detection, and why.
 
-    `kind` is "malformed", "truncated", "geometry", "runaway", "budget", "label" or "prose".
-    `position` counts characters. `coordinates` are those of the box or point left out, if any.
+    `kind` is "malformed", "truncated", "geometry", "runaway", "budget", "label", "forced" or
+    "prose". `position` counts characters. `coordinates` are those of a box or point left out.
     """
 
     kind: str
@@ -41,9 +41,10 @@ class Problem(NamedTuple):
 class Detections:
     """Boxes and points, in pixels if `size` is known and else in the format's units.
 
-    `labels`, `scores` and `overruled` run beside `xyxy`, and the `point_` fields beside `points`.
-    A score is NaN where the probabilities are unknown. `absent` lists the labels that the model
-    said are not there, with None for an answer that named no label.
+    `labels`, `scores`, `overruled` and `texts` run beside `xyxy`, and the `point_` fields beside
+    `points`. A score is NaN where the probabilities are unknown. `absent` lists the labels that
+    the model said are not there, with None for an answer that named no label. `asked` lists those
+    that were looked for.
     """
 
     xyxy: Array = field(default_factory=lambda: np.empty((0, 4)))
@@ -59,6 +60,21 @@ class Detections:
     size: tuple[int, int] | None = None
     text: str = ""
     finish_reason: str | None = None
+    texts: list[str | None] = field(default_factory=list)
+    asked: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.texts = self.texts or [None] * len(self.xyxy)
+
+    @property
+    def incomplete(self) -> str | None:
+        """Why this may not be all that the picture holds. None if nothing says so."""
+        kinds = {problem.kind for problem in self.problems}
+        if self.finish_reason == "budget" or not kinds.isdisjoint(["budget", "truncated"]):
+            return "the answer was cut short"
+        if kinds and not len(self) and not len(self.points):
+            return "the answer gave problems and no box"
+        return None
 
     def __len__(self) -> int:
         return len(self.xyxy)
@@ -79,8 +95,11 @@ class Detections:
         for part in parts:
             whole.problems += (p._replace(position=p.position + offset) for p in part.problems)
             offset += len(part.text) + 1
-            if whole.finish_reason == "stop":
+            if whole.finish_reason == "stop" or part.finish_reason == "budget":
                 whole.finish_reason = part.finish_reason
+        found = {*whole.labels, *whole.point_labels}
+        whole.absent = [label for label in dict.fromkeys(whole.absent) if label not in found]
+        whole.asked = list(dict.fromkeys(whole.asked))
         return whole
 
     def draw(self, picture: Picture, *, font: str | PathLike[str] | None = None) -> Image:
@@ -88,14 +107,20 @@ class Detections:
 
         `font` is a TrueType file. By default it is DejaVu Sans, or failing that an ASCII font.
         """
-        from constrained.boxes.drawing import draw
-
-        return draw(self, picture, font)
+        if self.size is None:
+            raise InputError("drawing needs pixels: pass the picture's size to parse_boxes")
+        image = open_picture(picture).copy()
+        if tuple(self.size) != image.size:
+            raise InputError(f"these detections are for a picture of {self.size}, not {image.size}")
+        places = [*self.xyxy.tolist(), *self.points.tolist()]
+        labels, scores = self.labels + self.point_labels, [*self.scores, *self.point_scores]
+        draw(image, list(zip(places, labels, scores, strict=True)), font)
+        return image
 
     def to_supervision(self, classes: Sequence[str] | None = None) -> Any:
         """The boxes as supervision's Detections. Give `classes` to number all pictures alike."""
         names = [label or UNLABELLED for label in self.labels]
-        numbers = {name: i for i, name in enumerate(classes or sorted(set(names)))}
+        numbers = {name: i for i, name in enumerate(classes or class_names([self]))}
         return optional_import("supervision", "supervision").Detections(
             xyxy=self.xyxy.copy(),
             confidence=None if np.isnan(self.scores).any() else self.scores.copy(),
@@ -140,11 +165,20 @@ class Detections:
             labels=[self.labels[i] for i in boxes.nonzero()[0]],
             scores=self.scores[boxes],
             overruled=self.overruled[boxes],
+            texts=[text for text, kept in zip(self.texts, boxes, strict=False) if kept],
             points=self.points[points],
             point_labels=[self.point_labels[i] for i in points.nonzero()[0]],
             point_scores=self.point_scores[points],
             point_overruled=self.point_overruled[points],
         )
+
+
+def class_names(results: Collection[Detections]) -> list[str]:
+    """The labels that were asked for, in their order, and then any others, sorted."""
+    asked = [label for found in results for label in found.asked]
+    others = {label for found in results for label in found.labels + found.absent if label}
+    unlabelled = [UNLABELLED] * any(None in found.labels for found in results)
+    return list(dict.fromkeys([*asked, *sorted(others), *unlabelled]))
 
 
 def class_ids(labels: Sequence[str | None], numbers: Mapping[str, int]) -> list[int]:

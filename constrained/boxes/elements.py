@@ -6,9 +6,8 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from constrained.automaton.guard import GuardedGrammar
-from constrained.boxes.formats import ABSENT, LABEL, MORE, Format
-from constrained.boxes.geometry import BoxGuard, BoxRules, Tally
+from constrained.automaton.guard import number
+from constrained.boxes.formats import ABSENT, LABEL, MORE, TEXT, Format
 from constrained.grammar.reader import Readings, expectation, is_complete, spans
 from constrained.grammar.scanner import BUILDING, trim_states
 
@@ -17,51 +16,42 @@ Span = tuple[int, int]  # in bytes
 
 @dataclass
 class Element:
-    """A box, a point or an absent marker, and the tally that it brought about."""
+    """A box, a point or an absent marker. `places` are where its `values` or its marker stand."""
 
     start: int
     end: int = 0
-    content: int | None = None  # where its coordinates or its marker start
-    values: tuple[int, ...] = ()
+    values: tuple[float, ...] = ()
+    places: list[Span] = field(default_factory=list)
     label: Span | None = None
-    is_valid: bool = True
-    tally: Tally = field(default_factory=Tally)
+    text: Span | None = None
 
 
 class Fault(NamedTuple):
     start: int
     end: int
-    at: int
-    expected: str
-    is_truncated: bool
+    kind: str
+    message: str
 
 
 class Cutter:
-    """Reads `data` with the grammar, and after a fault picks up at the next opening tag."""
+    """Reads `data` from `start` with the grammar, and after a fault picks up at an opening tag."""
 
-    def __init__(self, format: Format, grammar: GuardedGrammar, data: bytes) -> None:
-        assert isinstance(grammar.guard, BoxGuard)
-        self._format, self._grammar, self._data = format, grammar, data
-        self._guard: BoxGuard = grammar.guard
-        self.rules: BoxRules = self._guard.rules
+    def __init__(self, format: Format, data: bytes, start: int) -> None:
+        self._format, self._data = format, data
         self._label: Span | None = None
-        self._done = 0  # the end of the last element
+        self._done = start  # the end of the last element
         self.elements: list[Element] = []
         self.faults: list[Fault] = []
         with BUILDING:
             trim_states()
-            self._cut()
+            self._cut(start)
 
-    def _cut(self) -> None:
+    def _cut(self, start: int) -> None:
         format, data = self._format, self._data
-        openers = [name for name in (format.ref_part, format.open_part) if name and name != LABEL]
-        patterns = [
-            f"(?P<skip>{format.facts.skip})",
-            *(f"(?:{format.pattern(n)})" for n in openers),
-        ]
-        opener = re.compile("|".join(patterns).encode())
+        openers = (f"(?:{format.pattern(name)})" for name in sorted(format.openers - {LABEL}))
+        opener = re.compile("|".join([f"(?P<skip>{format.facts.skip})", *openers]).encode())
         reader = format.grammar.reader(format.grammar.terminals)
-        readings, start = format.grammar.first_readings(reader), 0
+        readings = format.grammar.first_readings(reader)
         resumed = format.grammar.first_readings(reader, format.resume_dots)
         while True:
             readings, at = reader.read(readings, data, start)
@@ -76,54 +66,57 @@ class Cutter:
             elif format.ref_part == LABEL and start < unread == at:
                 end = at  # no tag opens a label, and one may start right here
             start = min(max(self._done, start), end)
-            self._add_fault(readings, start, end, at, is_truncated)
+            self._add_fault(readings, start, end, at)
             if not is_in_element and data[at:end].strip():
                 self._label = None  # what was skipped may have been a garbled label
             if end == len(data):
                 return
             readings, start = resumed, end
 
-    def _add_fault(
-        self, readings: Readings, start: int, end: int, at: int, truncated: bool
-    ) -> None:
-        if self.faults and self.faults[-1].end == start and not truncated:
+    def _add_fault(self, readings: Readings, start: int, end: int, at: int) -> None:
+        expected = expectation(readings, self._format.grammar.spell)
+        if at == len(self._data):
+            self.faults.append(Fault(start, end, "truncated", f"it stops before {expected}"))
+        elif self.faults and self.faults[-1].end == start:
             self.faults[-1] = self.faults[-1]._replace(end=end)
         else:
-            expected = expectation(readings, self._grammar.spell)
-            self.faults.append(Fault(start, end, at, expected, truncated))
+            seen = self._data[at : at + 12].decode(errors="ignore")
+            self.faults.append(
+                Fault(start, end, "malformed", f"expected {expected}, found {seen!r}")
+            )
 
     def _take(self, readings: Readings, at: int) -> tuple[int, bool]:
         """Gather the elements of the best reading.
 
         Returns where its whole terminals end, and whether it broke off inside an element.
         """
+        format = self._format
         reading = max(readings, key=lambda r: (is_complete(r), bool(r[0].ends)))
         found = spans(readings[reading], at)
         is_cut = bool(reading[0].moves) and not (at == len(self._data) and is_complete(reading))
         unread = found.pop()[1] if found and is_cut else at
-        element, in_element = None, self._format.label_in_element
-        for part, value, begin, end in self._grammar.values(self._data, found):
-            if part == self._format.ref_part:
+        element, closed = None, None
+        for part, begin, end in found:
+            if part.startswith(TEXT) and closed:
+                closed.text = (closed.text or (begin,))[0], end
+            if part not in format.parts.names:
+                continue
+            if part == format.ref_part:
                 self._label = None
-            elif element is None and part != MORE and (part != LABEL or in_element):
-                element = Element(begin)
-                self._label = None if in_element else self._label
-            if part == LABEL:
+            elif part in format.tags or (
+                element is None and part != MORE and (part != LABEL or format.label_in_element)
+            ):
+                element, closed = Element(begin), None
+                self._label = None if format.label_in_element else self._label
+            if part in format.label_parts:
                 self._label = begin, end
-            if element and (part == ABSENT or isinstance(value, int)):
-                element.content = begin if element.content is None else element.content
-                if isinstance(value, int):
-                    element.values += (value,)
-                    element.is_valid &= self._is_valid(part, value)
-            self._guard = self._guard.advance(part, value)
+            if element and part in format.parts.numbers:
+                element.values += (number(self._data[begin:end]),)
+            if element and (part == ABSENT or part in format.parts.numbers):
+                element.places.append((begin, end))
             is_bare = part == ABSENT and element and element.start == begin
-            if element and (part == self._format.last_part or is_bare):
-                element.end, element.label, element.tally = end, self._label, self._guard.tally
+            if element and (part == format.last_part or is_bare):
+                element.end, element.label = end, self._label
                 self.elements.append(element)
-                element, self._done = None, end
-        self._guard = BoxGuard(self.rules, self.rules.idle, (), self._guard.tally)
+                element, closed, self._done = None, element, end
         return unread, element is not None
-
-    def _is_valid(self, part: str, value: int) -> bool:
-        limits = self._guard.limits
-        return limits.reason != "geometry" or limits.permits(part, value)

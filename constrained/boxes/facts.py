@@ -12,6 +12,7 @@ TASKS = "categories", "matches", "phrase", "all", "text", "find_text", "region",
 
 _FACT = re.compile(r"^[^\S\n]*//[^\S\n]*@(\S+)[^\S\n]*(.*?)[^\S\n]*$", re.MULTILINE)
 _KEYS = {"scale", "offset", "escape", "end", "block_end", "model", "join", "skip"}
+_KEYS |= {"token", "outlines", "key.box", "key.point", "key.label"}
 _KEYS |= {f"prompt.{task}" for task in TASKS}
 
 
@@ -29,7 +30,7 @@ class Facts:
             key = match[1].lower()
             try:
                 found.setdefault(key, []).append(_value(key, match[2]))
-            except (ValueError, re.error) as error:
+            except (ValueError, re.error, OverflowError, RecursionError) as error:
                 raise GrammarError(point_at(text, match.start(1), f"bad fact: {error}")) from None
         last = {key: values[-1] for key, values in found.items()}
         if "scale" not in last:
@@ -38,6 +39,13 @@ class Facts:
         self.offset, self.join = float(last.get("offset", 0)), last.get("join")
         self.ends, self.models = found.get("end", []), found.get("model", [])
         self.block_ends, self.escapes = tuple(found.get("block_end", ())), "escape" in last
+        self.tokens, self.has_outlines = found.get("token", []), "outlines" in last
+        self.label_keys = [key.lower().encode() for key in found.get("key.label", ())]
+        self.coordinate_keys = {  # each with the count of its numbers
+            key.lower().encode(): count
+            for kind, count in (("key.box", 4), ("key.point", 2))
+            for key in found.get(kind, ())
+        }
         self.skip = last.get("skip", "(?!)")
         self.prompts = {task: last[key] for task in TASKS if (key := f"prompt.{task}") in last}
 
@@ -46,6 +54,8 @@ def _value(key: str, text: str) -> str:
     if key not in _KEYS:
         raise ValueError(f"the facts are {', '.join(sorted(_KEYS))}")
     value: str = orjson.loads(text) if text.startswith('"') else text
+    if key in ("end", "token") and not value:
+        raise ValueError(f"{key} needs a text")
     if key == "offset" and not 0 <= float(value) < 1:
         raise ValueError("an offset lies from 0 up to 1")
     if key == "scale" and value.lower() != "pixels" and not 0 < float(value) < 1e9:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache, cached_property, lru_cache
 from os import PathLike
 from pathlib import Path
@@ -12,7 +12,7 @@ import orjson
 
 from constrained.automaton.guard import Parts, has_digit, number
 from constrained.boxes.facts import Facts, has_facts
-from constrained.errors import GrammarError, InputError
+from constrained.errors import GrammarError, InputError, check_unicode
 from constrained.files import GRAMMARS, read_text
 from constrained.grammar.grammar import Grammar
 from constrained.grammar.rules import Dot, symbols
@@ -21,11 +21,14 @@ from constrained.grammar.terminal import Terminal
 
 LABEL, REF, OPEN, CLOSE, ABSENT = "LABEL", "REF", "OPEN", "CLOSE", "ABSENT"
 MORE = "MORE"  # commits the answer to more coordinates
+TAG, TEXT = "TAG_", "TEXT"  # the starts of names: a tag that is a label, and an element's text
+LENIENT = "lenient"  # a second start rule, which also takes a model's harmless habits
 CORNERS = "X1", "Y1", "X2", "Y2"
 POINT = "X", "Y"  # for a format whose points do not start like its boxes
 KINDS = "box", "point", "absent"
 MAX_COORDINATES = 20_000
 
+_REQUOTED = {b"\\'": b"'", b'"': b'\\"'}
 _ABOVE = {"X2": "X1", "Y2": "Y1"}
 _BLOCK_KINDS = (
     ("point", frozenset({"X1", "Y1", *POINT})),
@@ -38,12 +41,14 @@ _BLOCK_KINDS = (
 class Format:
     """See docs/box-formats.md for the names and the facts."""
 
-    def __init__(self, text: str, path: str) -> None:
-        self.name, self._source = Path(path).stem, (text, path)
+    def __init__(self, text: str, path: str, start: str = "start") -> None:
+        self.name, self._source = Path(path).stem, (text, path, start)
         self.facts = Facts(text)
-        self.grammar = Grammar(text, path=path).without_rules(())
+        self.grammar = Grammar(text, start=start, path=path).without_rules(())
         used = self.grammar.rules.terminals
-        if missing := [name for name in (*CORNERS, LABEL) if name not in used]:
+        self.tags = frozenset(n for n in used if n.startswith(TAG) and LABEL not in used)
+        self.label_parts = self.tags or frozenset([LABEL])
+        if missing := [name for name in (*CORNERS, *self.label_parts) if name not in used]:
             raise GrammarError(f"a box format needs the terminal {missing[0]}")
         if "box" not in self.grammar.bodies or any(dot.calls for dot in self.grammar.rules.dots):
             raise GrammarError("a box format needs a rule named box, and no rule that nests")
@@ -57,15 +62,17 @@ class Format:
             raise GrammarError("the rule box needs X1 before X2, and Y1 before Y2")
         if "point" in self.kinds and (CLOSE not in used or self.order[1] in ("X2", "Y2")):
             raise GrammarError("a format with points needs CLOSE, and both near corners first")
-        self.label_in_element = LABEL in in_box
+        self._slots = tuple(self.order.index(name) for name in CORNERS)
+        self.label_in_element = LABEL in in_box or bool(self.tags)
         last = [name for name in in_box if name in (*CORNERS, LABEL)][-1]
         self.last_part = CLOSE if CLOSE in used else last
         self.ref_part = None if self.label_in_element else REF if REF in used else LABEL
-        self.open_part = OPEN if OPEN in used else self.order[0]
-        self.element_starts = {self.open_part, MORE}
+        opening = self.tags or {OPEN if OPEN in used else self.order[0]}
+        self.openers = {*opening, *filter(None, [self.ref_part])}
+        self.element_starts = {*opening, MORE}
         self._check_stops()
         numbers = frozenset(used & {*CORNERS, *POINT})
-        names = numbers | (used & {LABEL, REF, OPEN, CLOSE, ABSENT, MORE})
+        names = numbers | self.tags | (used & {LABEL, REF, OPEN, CLOSE, ABSENT, MORE})
         firm = numbers | (used & {OPEN, CLOSE, ABSENT})
         if "point" in self.kinds:  # whatever tells a point from a box
             firm |= set(in_box).symmetric_difference(self._terminals_of("point")) - {LABEL}
@@ -74,8 +81,31 @@ class Format:
         self.parts = Parts(names, numbers, firm, _ABOVE, _BLOCK_KINDS, ends, ever_open)
         self.top = {name: _highest(self.grammar.terminals[name]) for name in CORNERS}
 
-    def __reduce__(self) -> tuple[object, tuple[str, str]]:
+    def __reduce__(self) -> tuple[object, tuple[str, str, str]]:
         return _load, self._source
+
+    @property
+    def lenient(self) -> Format:
+        """The format from its rule `lenient` on, if it has one."""
+        text, path, _ = self._source
+        return _load(text, path, LENIENT) if re.search(rf"(?m)^{LENIENT}\s*:", text) else self
+
+    def box(self, values: Sequence[float]) -> tuple[float, ...]:
+        """From an element's values, as they are written, to x1, y1, x2, y2."""
+        x1, y1, x2, y2 = self._slots
+        if len(values) == 2:
+            x, y = values if x1 < y1 else values[::-1]
+            return x, y, x, y
+        return values[x1], values[y1], values[x2], values[y2]
+
+    @cached_property
+    def box_tags(self) -> dict[str, str]:
+        """The label of each tag that coordinates can follow. A tag's running number is no part."""
+        edges = (edge for dot in self.grammar.rules.dots for edge in dot.terminals.items())
+        names = {name for name, to in edges if name in self.tags and self.order[0] in to.terminals}
+        return {
+            n: re.sub(r"^<|>$|_\[.*", "", self.pattern(n).replace("\\", "")) for n in sorted(names)
+        }
 
     def _check_stops(self) -> None:
         """A cap on boxes forbids the parts that begin one. That must never be a dead end."""
@@ -107,7 +137,7 @@ class Format:
         """Where reading picks up after a fault: at an opening part, and never in prose."""
         dots = []
         for dot in self.grammar.rules.dots:
-            if openers := dot.terminals.keys() & {self.ref_part, self.open_part}:
+            if openers := dot.terminals.keys() & self.openers:
                 dots.append(Dot(is_final=False))
                 dots[-1].terminals = {
                     name: to for name, to in dot.terminals.items() if name in openers
@@ -118,12 +148,17 @@ class Format:
         terminal = self.grammar.terminals[name]
         return terminal.pattern or re.escape(terminal.words[0])
 
-    def write_label(self, label: object) -> str:
+    def matches(self, name: str, data: bytes) -> bool:
+        text = data.decode(errors="replace")
+        return name in self.grammar.terminals and bool(re.fullmatch(self.pattern(name), text))
+
+    def write_label(self, label: str) -> str:
         """A label as it stands in an answer."""
-        if not isinstance(label, str) or not label:
-            raise InputError(f"a label must be a string that is not empty, not {label!r}")
-        if re.search("[\ud800-\udfff]", label):
-            raise InputError(f"the label {label!r} is not valid Unicode")
+        if self.tags:
+            if label not in (tags := self.box_tags.values()):
+                raise InputError(f"{self.name} has no label {label!r}, only: {', '.join(tags)}")
+            return label
+        check_unicode(f"the label {label!r}", label)
         text = orjson.dumps(label).decode()[1:-1] if self.facts.escapes else label
         match = re.match(self.pattern(LABEL), text)
         if (end := match.end() if match else 0) < len(text):
@@ -134,11 +169,17 @@ class Format:
         return text
 
     def read_label(self, data: bytes) -> str:
+        if self.tags:
+            tag = data.strip(b"<>").decode()
+            return tag if tag in self.box_tags.values() else tag.rpartition("_")[0]
+        if not self.facts.escapes:
+            return data.decode()
+        # A label that stood in single quotes has its quotes escaped the other way round.
+        escaped = re.sub(rb'\\.|"', lambda m: _REQUOTED.get(m[0], m[0]), data)
         try:
-            label: str = orjson.loads(b'"%b"' % data) if self.facts.escapes else data.decode()
+            return str(orjson.loads(b'"%b"' % escaped))
         except orjson.JSONDecodeError:  # half of a surrogate pair: keep it as it was written
             return data.decode()
-        return label
 
 
 @lru_cache(maxsize=64)
@@ -172,9 +213,9 @@ def _load_built_in(name: str) -> Format:
 
 
 @lru_cache(maxsize=64)
-def _load(text: str, path: str) -> Format:
+def _load(text: str, path: str, start: str = "start") -> Format:
     try:
-        return Format(text, path)
+        return Format(text, path, start)
     except GrammarError as error:
         raise GrammarError(f"{path}: {error}") from None
 
@@ -190,7 +231,14 @@ def load_format(source: str | PathLike[str] | Format) -> Format:
     return _load(read_text(source), str(source))
 
 
-def format_for_model(model_type: str) -> str | None:
-    """The name of the format whose file says `@model` with this type."""
-    named = (n for n, path in _built_in().items() if model_type in Facts(read_text(path)).models)
-    return next(named, None)
+def format_for_model(model_type: str | None, special: Collection[str] = ()) -> str | None:
+    """The format that has this `@model`, and whose `@token`s are all among the `special` ones.
+
+    A model with no type is known by its tokens alone.
+    """
+    for name, path in _built_in().items():
+        facts = Facts(read_text(path))
+        is_listed = model_type in facts.models if model_type else bool(facts.tokens)
+        if is_listed and all(token in special for token in facts.tokens):
+            return name
+    return None

@@ -1,21 +1,19 @@
-"""The one place that knows what makes a box valid, and what makes an answer a runaway."""
+"""What makes a box valid, and what makes an answer a runaway."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from constrained.automaton.guard import Limits, Value
-from constrained.boxes.formats import CORNERS, LABEL, MORE, Format
+MAX_CHAIN = 30  # different boxes in a row, each overlapping the one before
+CHAIN_OVERLAP = 0.5
+MAX_REPEATS = 8  # boxes that their label already has
+MAX_GROUP_REPEATS = 3  # times that one label comes with the same boxes
 
-RUN_LIMIT = 9  # boxes in a row, each overlapping the one before
-RUN_OVERLAP = 0.5
-REPEAT_LIMIT = 3  # times that one label comes with the same boxes
-REMEMBERED_GROUPS = 1024  # keeps a step's cost flat; a longer cycle ends by the budget
+Box = tuple[float, ...]  # x1, y1, x2, y2; a point counts as a box of no size
 
-Box = tuple[int, int, int, int]
-_NEVER = range(0)
-_new = object.__new__
+
+def has_area(box: Box) -> bool:
+    return box[0] < box[2] and box[1] < box[3]
 
 
 def overlap(a: Sequence[float], b: Sequence[float], edge: float = 1) -> float:
@@ -30,129 +28,34 @@ def overlap(a: Sequence[float], b: Sequence[float], edge: float = 1) -> float:
     return both / (areas - both)
 
 
-class Tally(NamedTuple):
-    """What the finished elements add up to. A group is a label with its elements."""
-
-    label: bytes = b""
-    last: Box | None = None  # a point counts as a box of no size
-    run: int = 0  # elements in the chain of overlaps that ends at `last`
-    boxes: int = 0
-    group: int = 0  # a digest of the label and its elements so far
-    earlier: tuple[int, ...] = ()  # the digests of earlier groups
-
-
-class BoxRules:
-    """A format's limits under some settings, each made once."""
-
-    def __init__(
-        self, format: Format, has_points: bool, max_boxes: int | None, stop_runaways: bool
-    ) -> None:
-        self.format, self.max_boxes, self.stop_runaways = format, max_boxes, stop_runaways
-        self._settings = format.name, has_points, max_boxes, stop_runaways
-        order, top = format.order, format.top
-        self.slots = tuple(order.index(name) for name in CORNERS)
-        # A box that starts on the far edge could never close. A point may lie there, so where
-        # the two start alike the choice is put off until X2.
-        self._shared = has_points and "X" not in format.parts.names
-        lows = {} if self._shared else {"X1": range(top["X2"]), "Y1": range(top["Y2"])}
-        self.idle = Limits(lows, "geometry")
-        self.steps = [_Above(name, top[name]) if name[1] == "2" else None for name in order]
-        self.partners = [order.index(name[0] + "1") for name in order]
-        self.point_only = Limits({order[2]: _NEVER, MORE: _NEVER}, "geometry")
-        self.edge = (top[order[0][0] + "2"], top[order[1][0] + "2"]) if self._shared else None
-        no_element = dict.fromkeys(format.element_starts, _NEVER)
-        nothing = no_element | ({format.ref_part: _NEVER} if format.ref_part else {})
-        self.group_over = Limits(no_element, "runaway", is_stop=True)
-        self.answer_over = Limits(nothing, "runaway", is_stop=True)
-        self.full = Limits(nothing, "max_boxes", is_stop=True)
-
-    def __repr__(self) -> str:
-        return f"BoxRules{self._settings}"
-
-    def box(self, values: Sequence[int]) -> Box:
-        if len(values) == 2:
-            x, y = values if self.slots[0] < self.slots[1] else values[::-1]
-            return x, y, x, y
-        a, b, c, d = self.slots
-        return values[a], values[b], values[c], values[d]
+def quad_bounds(values: Sequence[float]) -> Box | None:
+    """The box around four corners, if they go round something like a rectangle."""
+    xs, ys = values[::2], values[1::2]
+    sides = [complex(xs[i] - xs[i - 1], ys[i] - ys[i - 1]) for i in range(4)]
+    turns = [(sides[i] * sides[i - 1].conjugate()).imag for i in range(4)]
+    is_convex = min(turns) >= 0 or max(turns) <= 0
+    are_opposed = all((sides[i] * sides[i + 2].conjugate()).real <= 0 for i in (0, 1))
+    return (min(xs), min(ys), max(xs), max(ys)) if is_convex and are_opposed else None
 
 
-class _Above(dict[int, Limits]):
-    """The limits on a far corner, by the near one's value."""
-
-    def __init__(self, part: str, top: int) -> None:
-        self._part, self._top = part, top
-
-    def __missing__(self, low: int) -> Limits:
-        return self.setdefault(low, Limits({self._part: range(low + 1, self._top + 1)}, "geometry"))
-
-    def __reduce__(self) -> tuple[type[_Above], tuple[str, int]]:
-        return _Above, (self._part, self._top)
-
-
-class BoxGuard:
-    """Follows an answer part by part. `values` are the coordinates of the open element."""
-
-    __slots__ = ("limits", "rules", "tally", "values")
-
-    def __init__(
-        self, rules: BoxRules, limits: Limits, values: tuple[int, ...], tally: Tally
-    ) -> None:
-        self.rules, self.limits, self.values, self.tally = rules, limits, values, tally
-
-    def __repr__(self) -> str:
-        return f"BoxGuard({self.rules})"
-
-    def advance(self, part: str, value: Value) -> BoxGuard:
-        rules = self.rules
-        if isinstance(value, int):
-            values = (*self.values, value)
-            count = len(values)
-            if count == 4 and part == rules.format.last_part:
-                return self._close(values, self.tally)
-            step = rules.steps[count & 3]
-            if step is None:
-                limits = rules.idle
-            elif count == 2 and (edge := rules.edge) and (values[0] >= edge[0] or value >= edge[1]):
-                limits = rules.point_only
-            else:
-                limits = step[values[rules.partners[count]]]
-            guard = _new(BoxGuard)  # quicker than a call of the class
-            guard.rules, guard.limits, guard.values, guard.tally = rules, limits, values, self.tally
-            return guard
-        format, tally = rules.format, self.tally
-        if part == LABEL:
-            tally = self._labelled(value)
-        if part == format.last_part:
-            return self._close(self.values, tally)
-        if part == LABEL or part == format.ref_part:
-            return BoxGuard(rules, rules.idle, self.values, tally)
-        return self
-
-    def _labelled(self, label: bytes) -> Tally:
-        old = self.tally
-        earlier = (*old.earlier[1 - REMEMBERED_GROUPS :], old.group)
-        digest = hash(int.from_bytes(label))  # unlike hash(label), the same in every process
-        if self.rules.format.label_in_element and label == old.label:
-            return Tally(label, old.last, old.run, old.boxes, digest, earlier)
-        return Tally(label, None, 0, old.boxes, digest, earlier)
-
-    def _close(self, values: tuple[int, ...], tally: Tally) -> BoxGuard:
-        rules = self.rules
-        label, last, run, count, group, earlier = tally
-        group = hash((group, values))
-        box = rules.box(values) if values else None
-        if box:
-            count += 1
-            run = run + 1 if last and overlap(box, last) >= RUN_OVERLAP else 1
-        if count == rules.max_boxes:
-            limits = rules.full
-        elif not rules.stop_runaways:
-            limits = rules.idle
-        elif earlier.count(group) + 1 >= REPEAT_LIMIT:
-            limits = rules.answer_over
+def runaways(rows: Iterable[tuple[int, Hashable, Box]], max_chain: int) -> Iterator[int]:
+    """Of some numbered and labelled boxes: each repeat, and all but the first of a long chain."""
+    labels_of: dict[Box, set[Hashable]] = {}
+    chain: list[int] = []
+    last: Box | None = None
+    last_label, repeats = None, 0
+    for number, label, box in rows:
+        labels = labels_of.setdefault(box, set())
+        # A model that is stopped in a runaway may open another label, and run on under that.
+        is_running = repeats >= MAX_REPEATS or len(chain) > max_chain
+        is_linked = last is not None and overlap(box, last) >= CHAIN_OVERLAP
+        if label in labels or (is_running and (labels or is_linked)):
+            repeats += 1
+            yield number
+        elif is_linked and label == last_label:
+            chain.append(number)
+            yield from chain[1:] if len(chain) > max_chain else ()
         else:
-            limits = rules.group_over if run >= RUN_LIMIT else rules.idle
-        return BoxGuard(
-            rules, limits, (), tuple.__new__(Tally, (label, box, run, count, group, earlier))
-        )
+            chain, repeats = [number], 0
+        labels.add(label)
+        last, last_label = box, label

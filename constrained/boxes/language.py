@@ -8,7 +8,9 @@ from os import PathLike
 
 from constrained.automaton.guard import GuardedGrammar
 from constrained.boxes.formats import LABEL, Format, load_format
-from constrained.boxes.geometry import BoxGuard, BoxRules, Tally
+from constrained.boxes.geometry import MAX_CHAIN
+from constrained.boxes.labels import label_list
+from constrained.boxes.rules import BoxGuard, BoxRules, Tally
 from constrained.errors import InputError, whole_number
 
 
@@ -20,10 +22,12 @@ def box_grammar(
     max_boxes: int | None = None,
     allow_absent: bool = True,
     stop_runaways: bool = True,
+    max_chain: int = MAX_CHAIN,
 ) -> GuardedGrammar:
     """The answers of a box format in which every box has x2 > x1 and y2 > y1.
 
     `labels` are the only strings that a label may be. `max_boxes` caps boxes and points together.
+    More than `max_chain` different boxes in a row, each overlapping the one before, are a runaway.
     """
     format = load_format(format)
     wanted = {kinds} if isinstance(kinds, str) else set(kinds)
@@ -33,25 +37,19 @@ def box_grammar(
         raise InputError(f"the {format.name} format has no points")
     if max_boxes is not None:
         whole_number("max_boxes", max_boxes, 1)
-    kept = frozenset(wanted | {"absent"} if allow_absent else wanted)
-    grammar = _guarded(format, kept, max_boxes, stop_runaways)
-    if labels is None:
-        return grammar
-    return grammar.with_words({LABEL: sorted(set(map(format.write_label, label_list(labels))))})
-
-
-def label_list(labels: Iterable[str]) -> list[str]:
-    if isinstance(labels, str):
-        raise InputError(f"labels must be a list of strings; for one label, pass [{labels!r}]")
-    if not (listed := list(labels)):
-        raise InputError("labels is empty; pass None to allow any label")
-    return listed
+    whole_number("max_chain", max_chain, 1)
+    dropped = frozenset(format.kinds) - wanted - ({"absent"} if allow_absent else set())
+    written = [] if labels is None else sorted(map(format.write_label, label_list(labels)))
+    if written and format.tags:
+        dropped |= {name for name, tag in format.box_tags.items() if tag not in written}
+    grammar = _guarded(format, dropped, max_boxes, max_chain if stop_runaways else None)
+    return grammar.with_words({LABEL: written}) if written and not format.tags else grammar
 
 
 @lru_cache(maxsize=64)
 def _guarded(
-    format: Format, kinds: frozenset[str], max_boxes: int | None, stop_runaways: bool
+    format: Format, dropped: frozenset[str], max_boxes: int | None, max_chain: int | None
 ) -> GuardedGrammar:
-    grammar = format.grammar.without_rules(set(format.kinds) - kinds)
-    rules = BoxRules(format, "point" in kinds.intersection(format.kinds), max_boxes, stop_runaways)
+    grammar = format.grammar.without_rules(dropped)
+    rules = BoxRules(format, "point" in set(format.kinds) - dropped, max_boxes, max_chain)
     return GuardedGrammar.attach(grammar, format.parts, BoxGuard(rules, rules.idle, (), Tally()))

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from dataclasses import dataclass
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from constrained.automaton.result import Result
+from constrained.boxes.answer import read_answer, without_end
 from constrained.boxes.detections import Detections, Problem
-from constrained.boxes.elements import Cutter, Element, Fault
-from constrained.boxes.evidence import Evidence
+from constrained.boxes.elements import Element
+from constrained.boxes.evidence import Evidence, Verdict
 from constrained.boxes.formats import Format, load_format
-from constrained.boxes.geometry import REPEAT_LIMIT, RUN_LIMIT, RUN_OVERLAP, Box, overlap
-from constrained.boxes.language import box_grammar, label_list
+from constrained.boxes.geometry import MAX_CHAIN, Box, has_area, runaways
+from constrained.boxes.labels import label_list, match_label, singular
 from constrained.errors import InputError, whole_number
 
 Size = tuple[int, int]
 
 
-class _Row(NamedTuple):
-    place: tuple[float, ...]
+@dataclass
+class _Candidate:
+    """An element with its label. It is a detection unless there is a `verdict` against it."""
+
+    element: Element
+    box: Box | None
     label: str | None
-    score: float
-    was_overruled: bool
+    verdict: Verdict | None = None
+    is_mended: bool = False  # the model spelled the label in another way
 
 
 def parse_boxes(
@@ -36,6 +41,7 @@ def parse_boxes(
     model_size: Size | None = None,
     labels: Iterable[str] | None = None,
     stop_runaways: bool = True,
+    max_chain: int = MAX_CHAIN,
 ) -> Detections:
     """Read an answer, constrained or not. `size` is the picture's width and height.
 
@@ -49,71 +55,103 @@ def parse_boxes(
         answer, text = text, text.text
     if not isinstance(text, str):
         raise InputError(f"parse_boxes reads a string, not {type(text).__name__}")
-    asked = None if labels is None else set(label_list(labels))
-    ruler = _Ruler(format, size, model_size)
-    data = _without_end(text, format).encode(errors="replace")
-    cutter = Cutter(format, box_grammar(format), data)
-    evidence = Evidence(answer, format.label_in_element)
-    repeats = set(_repeats(cutter.elements)) if stop_runaways else set()
+    whole_number("max_chain", max_chain, 1)
+    asked = [] if labels is None else label_list(labels)
+    ruler, evidence = _Ruler(format, size, model_size), Evidence(answer, format)
+    data = without_end(text, format).encode(errors="replace")
+    elements, faults, start = read_answer(format, data)
+    candidates = list(_candidates(elements, start, data, format, asked, evidence, ruler))
+    if stop_runaways:
+        _mark_runaways(candidates, asked, max_chain)
 
-    found = Detections(size=size, text=text, finish_reason=answer.finish_reason)
-    problems = [_describe(fault, data) for fault in cutter.faults]
-    rows: list[_Row] = []
-    for i, element in enumerate(cutter.elements):
-        label = format.read_label(data[slice(*element.label)]) if element.label else None
-        box = cutter.rules.box(element.values) if element.values else None
-        place = ruler.convert(box)[: len(element.values)] if box else None
-        verdict = evidence.against(element)
-        if not element.is_valid:
-            verdict = "geometry", "the box is inverted or has no area"
-        elif box and ruler.is_outside(box):
-            verdict = "geometry", "it lies outside the picture"
-        elif i in repeats:
-            verdict = "runaway", "a repeat in a runaway"
-        elif asked and label is not None and label not in asked:
-            verdict = "label", "this label was not asked for"
-        elif asked and label is None and box and len(asked) > 1:
-            verdict = "label", "it does not say which of the labels it has"
-        if verdict:
+    found = Detections(size=size, text=text, finish_reason=answer.finish_reason, asked=asked)
+    problems = [Problem(f.kind, f.start, data[f.start : f.end].decode(), f.message) for f in faults]
+    for candidate in candidates:
+        if candidate.verdict:
+            element, (kind, message) = candidate.element, candidate.verdict
             stretch = data[element.start : element.end].decode()
-            problems.append(Problem(verdict[0], element.start, stretch, verdict[1], label, place))
-        elif place:
-            rows.append(
-                _Row(place, label, evidence.score(element), evidence.was_overruled(element))
-            )
-        else:
-            found.absent.append(label)
-    if not cutter.elements and not problems:  # a format with no absent marker
-        if data:
-            problems.append(Problem("prose", 0, text, "the answer holds no box"))
-        elif answer.finish_reason == "budget":
-            problems.append(Problem("budget", 0, "", "the budget had no room for a box"))
+            place = ruler.convert(candidate.box)[: len(element.values)] if candidate.box else None
+            problems.append(Problem(kind, element.start, stretch, message, candidate.label, place))
+    kept = [candidate for candidate in candidates if not candidate.verdict]
+    boxes, points = ([c for c in kept if len(c.element.values) == n] for n in (4, 2))
+    found.xyxy, found.labels, found.scores, found.overruled = _columns(boxes, 4, ruler, evidence)
+    found.points, found.point_labels, found.point_scores, found.point_overruled = _columns(
+        points, 2, ruler, evidence
+    )
+    found.texts = [c.element.text and data[slice(*c.element.text)].decode() for c in boxes]
+    present = {candidate.label for candidate in candidates if candidate.box}
+    found.absent = list(dict.fromkeys(c.label for c in kept if c.label not in present))
+    if not candidates and not problems:  # a format with no absent marker
+        if problem := _why_nothing(data[start:].decode(), start, answer, bool(elements)):
+            problems.append(problem)
         else:
             found.absent.append(None)
-    found.xyxy, found.labels, found.scores, found.overruled = _columns(rows, 4)
-    found.points, found.point_labels, found.point_scores, found.point_overruled = _columns(rows, 2)
     found.problems = list(_in_characters(problems, data))
     return found
 
 
-def _without_end(text: str, format: Format) -> str:
-    """Drop the end tokens and the padding that a tokenizer's `decode` leaves at the end."""
-    end = len(text)
-    while True:
-        while end and text[end - 1].isspace():
-            end -= 1
-        tag = next((tag for tag in format.facts.ends if text.endswith(tag, 0, end)), None)
-        if not tag:
-            return text[:end]
-        end -= len(tag)
+def _candidates(
+    elements: list[Element],
+    start: int,
+    data: bytes,
+    format: Format,
+    asked: list[str],
+    evidence: Evidence,
+    ruler: _Ruler,
+) -> Iterator[_Candidate]:
+    matches: dict[str, str | None] = {}
+    previous_end = start
+    for element in elements:
+        box = format.box(element.values) if element.values else None
+        label = match = None
+        if element.label:
+            label = match = format.read_label(data[slice(*element.label)])
+            if asked and label not in matches:
+                words = None if format.tags else evidence.words(element.label)
+                matches[label] = match_label(label, asked, words)
+            match = matches.get(label, label)
+        verdict = evidence.against(element, min(previous_end, element.start))
+        previous_end = (element.text or (0, element.end))[1]
+        if label is not None and match is None and format.tags:
+            continue  # a page's other elements are no fault
+        if box and len(element.values) == 4 and not has_area(box):
+            verdict = "geometry", "the box is inverted or has no area"
+        elif box and ruler.is_outside(box):
+            verdict = "geometry", "it lies outside the picture"
+        elif not verdict and label is not None and match is None:
+            verdict = "label", "this label was not asked for"
+        elif not verdict and label is None and box and len(asked) > 1:
+            verdict = "label", "it does not say which of the labels it has"
+        if verdict and evidence.follows_runaway(element):
+            verdict = "runaway", "the model ran on under another label"
+        yield _Candidate(element, box, match or label, verdict, match != label)
 
 
-def _describe(fault: Fault, data: bytes) -> Problem:
-    stretch = data[fault.start : fault.end].decode()
-    if fault.is_truncated:
-        return Problem("truncated", fault.start, stretch, f"it stops before {fault.expected}")
-    seen = data[fault.at : fault.at + 12].decode(errors="ignore")
-    return Problem("malformed", fault.start, stretch, f"expected {fault.expected}, found {seen!r}")
+def _mark_runaways(candidates: list[_Candidate], asked: list[str], max_chain: int) -> None:
+    """A box that geometry has ruled out still links a chain."""
+    only = asked[0] if len(asked) == 1 else None
+    keys = {
+        label: label or only if asked else label and singular(label)
+        for label in {candidate.label for candidate in candidates}
+    }
+    rows = (
+        (i, keys[c.label], c.box)
+        for i, c in enumerate(candidates)
+        if c.box and (not c.verdict or c.verdict[0] == "geometry")
+    )
+    for i in list(runaways(rows, max_chain)):
+        candidates[i].verdict = candidates[i].verdict or ("runaway", "a repeat, or in a runaway")
+
+
+def _why_nothing(text: str, start: int, answer: Result, has_others: bool) -> Problem | None:
+    """None if the answer does mean that nothing is there."""
+    if text and not has_others:
+        return Problem("prose", start, text, "the answer holds no box")
+    if answer.finish_reason == "budget":
+        return Problem("budget", start, "", "the budget had no room for a box")
+    if not has_others and any(wish.strip() for wish in answer.wanted.values()):
+        return Problem("forced", start, "", "the model did not say that nothing is there")
+    return None
 
 
 def _in_characters(problems: list[Problem], data: bytes) -> Iterator[Problem]:
@@ -124,34 +162,16 @@ def _in_characters(problems: list[Problem], data: bytes) -> Iterator[Problem]:
         yield problem._replace(position=position)
 
 
-def _columns(rows: list[_Row], width: int) -> tuple[Any, list[str | None], Any, Any]:
-    rows = [row for row in rows if len(row.place) == width]
+def _columns(
+    rows: list[_Candidate], width: int, ruler: _Ruler, evidence: Evidence
+) -> tuple[Any, list[str | None], Any, Any]:
+    places = [ruler.convert(row.box)[:width] for row in rows if row.box]
     return (
-        np.array([row.place for row in rows], float).reshape(-1, width),
+        np.array(places, float).reshape(-1, width),
         [row.label for row in rows],
-        np.array([row.score for row in rows], float),
-        np.array([row.was_overruled for row in rows], bool),
+        np.array([evidence.score(row.element) for row in rows], float),
+        np.array([row.is_mended or evidence.was_overruled(row.element) for row in rows], bool),
     )
-
-
-def _repeats(elements: list[Element]) -> Iterator[int]:
-    """The elements of a runaway, all but the first of each run or repeated group."""
-    stuck: Box | None = None  # a runaway's last box: if it comes back, it is still that runaway
-    stuck_label, stuck_at = b"", 0
-    for i, (label, box, run, *_) in enumerate(element.tally for element in elements):
-        if box and run == RUN_LIMIT:
-            yield from range(i - RUN_LIMIT + 2, i)
-        is_back = box and stuck and overlap(box, stuck) >= RUN_OVERLAP
-        if (box and run >= RUN_LIMIT) or (is_back and (label == stuck_label or i == stuck_at + 1)):
-            stuck, stuck_label, stuck_at = box, label, i
-            yield i
-    copies: dict[int, list[list[int]]] = {}
-    for _, members in groupby(range(len(elements)), lambda i: elements[i].label):
-        group = list(members)
-        copies.setdefault(elements[group[-1]].tally.group, []).append(group)
-    for groups in copies.values():
-        for group in groups[1:] if len(groups) >= REPEAT_LIMIT else ():
-            yield from group
 
 
 class _Ruler:
@@ -173,11 +193,12 @@ class _Ruler:
         self._units = (scale, scale) if scale else model_size
         self._size, self._offset = size, format.facts.offset
 
-    def convert(self, box: tuple[int, ...]) -> tuple[float, ...]:
+    def convert(self, box: Box) -> tuple[float, ...]:
         if not self._size or not self._units:
             return tuple(map(float, box))
         axes = zip(box, (*self._size, *self._size), (*self._units, *self._units), strict=True)
         return tuple((value + self._offset) * side / units for value, side, units in axes)
 
-    def is_outside(self, box: tuple[int, ...]) -> bool:
-        return bool(self._units and (box[2] > self._units[0] or box[3] > self._units[1]))
+    def is_outside(self, box: Box) -> bool:
+        width, height = self._units or (np.inf, np.inf)
+        return min(box) < 0 or box[2] > width or box[3] > height

@@ -17,13 +17,13 @@ from constrained.progress import Progress
 
 if TYPE_CHECKING:
     from constrained import Detections
-    from constrained.boxes.drawing import Gallery
-    from constrained.boxes.records import Record
-    from constrained.boxes.sources import Item
+    from constrained.labelling.gallery import Gallery
+    from constrained.labelling.records import Record
+    from constrained.labelling.sources import Item
 
 SOME_FAILED = 1
 _DETECTOR = (
-    *("labels", "task", "prompt", "format", "kinds", "max_boxes", "max_tokens"),
+    *("labels", "task", "prompt", "format", "kinds", "max_boxes", "max_chain", "max_tokens"),
     *("mode", "tolerance", "stop_runaways", "allow_absent"),
 )
 _FILTERS = "min_score", "min_area", "max_area", "suppress"
@@ -38,7 +38,7 @@ def add_commands(commands: Any) -> None:
     add("--prompt", help="a prompt of your own")
     add("--format", help="a box format's name or file; by default the model's")
     add("--kinds", nargs="+", choices=["box", "point"])
-    for name in "--max-boxes", "--max-tokens", "--tolerance":
+    for name in "--max-boxes", "--max-chain", "--max-tokens", "--tolerance":
         add(name, type=int, metavar="N")
     add("--mode", choices=shared.MODES)
     add("--allow-runaways", dest="stop_runaways", action="store_const", const=False)
@@ -56,8 +56,13 @@ def add_commands(commands: Any) -> None:
     add("results", type=Path, metavar="RESULTS", help="what detect wrote with --output")
     for name, kind in ("--coco", "FILE"), ("--yolo", "FOLDER"), ("--jsonl", "FILE"):
         add(name, type=Path, metavar=kind)
-    add("--classes", nargs="+", help="the labels in the order to number them; sorted by default")
-    add("--root", metavar="FOLDER", help="where the pictures' names start")
+    add("--classes", nargs="+", help="the labels in the order to number them; by default the job's")
+    add(
+        "--root", metavar="FOLDER", help="where the pictures' names start, or where they have moved"
+    )
+    add("--keep-incomplete", action="store_true", help="also pictures whose boxes may not be all")
+    add("--val", type=float, metavar="SHARE", help="of the pictures, for YOLO's validation (0.2)")
+    add("--seed", type=int, help="of that split (0)")
     _add_finishing(parser)
 
 
@@ -78,10 +83,11 @@ def _refine(limits: dict[str, float], found: Detections) -> Detections:
 
 def detect(options: Namespace) -> int:
     """Find boxes or points in pictures."""
-    from constrained.boxes.drawing import Gallery
-    from constrained.boxes.journal import open_journal
-    from constrained.boxes.records import read_records, to_detections
-    from constrained.boxes.sources import list_items
+    from constrained.labelling.exports import describe
+    from constrained.labelling.gallery import Gallery
+    from constrained.labelling.journal import open_journal
+    from constrained.labelling.records import read_records, to_detections
+    from constrained.labelling.sources import list_items
 
     path, settings, undrawn = options.output, _settings(options), 0
     if path and options.draw and path.resolve() == options.draw.resolve():
@@ -91,14 +97,17 @@ def detect(options: Namespace) -> int:
         counts = (f"{count:,} {end or 'with no suffix'}" for end, count in others.most_common(8))
         shared.note(f"passing over files that are not known as pictures: {', '.join(counts)}")
     gallery = options.draw and Gallery(options.draw, [item.image for item in items], options.font)
-    with open_journal(path, settings, retry=options.retry_failed) if path else nullcontext() as log:
+    journal = path and open_journal(
+        path, settings, retry=options.retry_failed, inputs=options.inputs
+    )
+    with journal or nullcontext() as log:
         waiting = log.waiting(items) if log else items
         for record in read_records(path) if gallery and log and log.done else ():
             if "error" not in record and gallery.lacks(record["image"]):
                 undrawn += not _draw(gallery, record["image"], to_detections(record))
         done, failed = len(items) - len(waiting), log.failed if log else 0
         progress = Progress(lambda: f"{done:,} of {len(items):,} pictures", enabled=bool(log))
-        for record in _records(options, waiting):
+        for record in _records(options, waiting, bool(log and log.predates_digests)):
             if log:
                 log.write(record)
             if "error" in record:
@@ -112,6 +121,8 @@ def detect(options: Namespace) -> int:
         progress.close()
     if path:
         shared.note(f"{path}: {done:,} pictures, {len(waiting):,} new, {failed:,} failed")
+    if log and log.incomplete:
+        shared.note(f"an export will leave out {describe(log.incomplete, done)}")
     return SOME_FAILED if failed or undrawn else 0
 
 
@@ -142,8 +153,8 @@ def _settings(options: Namespace) -> dict[str, Any]:
     return shared.model_settings(options) | settings | shared.sampling_settings(options)
 
 
-def _records(options: Namespace, items: Sequence[Item]) -> Iterator[Record]:
-    from constrained.boxes.job import Plan, Worker
+def _records(options: Namespace, items: Sequence[Item], is_old_job: bool) -> Iterator[Record]:
+    from constrained.labelling.job import Plan, Worker
 
     refine = partial(_refine, shared.given(options, *_FILTERS))
     refine(constrained.Detections(size=(1, 1)))  # a bad limit fails before the model loads
@@ -154,7 +165,8 @@ def _records(options: Namespace, items: Sequence[Item]) -> Iterator[Record]:
     whole_number("--batch-size", options.batch_size, 1)
     if not items:
         return iter(())
-    plan = Plan(shared.model_loader(options), settings, refine, options.batch_size)
+    usual_format = "locate_anything" if is_old_job else None  # which such a job was given unasked
+    plan = Plan(shared.model_loader(options), settings, refine, options.batch_size, usual_format)
     if options.ray is None:
         return Worker(plan).records(items)
     from constrained.integrations.ray_data import records_on_ray
@@ -164,7 +176,7 @@ def _records(options: Namespace, items: Sequence[Item]) -> Iterator[Record]:
 
 
 def _print(record: Record, as_json: bool) -> None:
-    from constrained.boxes.records import to_line
+    from constrained.labelling.records import to_line
 
     if as_json:
         print(to_line(record).decode(), end="", flush=True)
@@ -174,7 +186,8 @@ def _print(record: Record, as_json: bool) -> None:
             for row in rows:
                 place = " ".join(f"{value:7.1f}" for value in row[key])
                 label = shared.one_line(row["label"] or "")
-                print(f"  {kind:7} {place}  score {row['score']:.2f}  {label}")
+                text = f"  {shared.one_line(row['text'])}" if "text" in row else ""
+                print(f"  {kind:7} {place}  score {row['score']:.2f}  {label}{text}")
         for label in record["absent"]:
             print(f"  absent  {shared.one_line(label or '')}")
         for problem in record["problems"]:
@@ -183,8 +196,9 @@ def _print(record: Record, as_json: bool) -> None:
 
 def export(options: Namespace) -> int:
     """Filter the results of detect, and write them as COCO, YOLO or drawings."""
-    from constrained.boxes.drawing import Gallery
-    from constrained.boxes.records import by_picture, read_records
+    from constrained.labelling.gallery import Gallery
+    from constrained.labelling.moving import Moves
+    from constrained.labelling.records import by_picture, read_records
 
     targets = shared.given(options, "coco", "yolo", "jsonl")
     if not targets and not options.draw:
@@ -195,13 +209,15 @@ def export(options: Namespace) -> int:
     for path in targets.values():
         check_new(path)
     limits = shared.given(options, *_FILTERS)
-    records = list(read_records(options.results))
+    near = filter(None, [options.root, options.results.parent])
+    records = list(read_records(options.results, Moves(near)))
     results = {image: _refine(limits, found) for image, found in by_picture(records).items()}
     if not results:
         raise InputError(f"{options.results} holds no results, or only failures")
     root = options.root or common_folder(record["image"] for record in records)  # failures too
     gallery = options.draw and Gallery(options.draw, list(results), options.font, root)
     for format, path in targets.items():
-        constrained.export(results, path, format, classes=options.classes, root=root)
+        settings = shared.given(options, "classes", "keep_incomplete", "val", "seed")
+        constrained.export(results, path, format, root=root, **settings)
     drawn = [_draw(gallery, *pair) for pair in results.items()] if gallery else []
     return 0 if all(drawn) else SOME_FAILED

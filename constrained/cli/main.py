@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import logging
 import os
 import signal
 import sys
@@ -25,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # it saves, as Ctrl-C does
+    log, handler = logging.getLogger("constrained"), logging.StreamHandler()
+    log.addHandler(handler)
     try:
         return int(options.run(options) or 0)
     except BrokenPipeError:
@@ -41,3 +44,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     finally:
         signal.signal(signal.SIGTERM, usual)
+        log.removeHandler(handler)

@@ -92,10 +92,10 @@ def read_grammar(name: str, options: Namespace) -> Grammar:
     built_in = {path.stem: path for path in GRAMMARS.glob("*.lark")}
     path = Path(name) if Path(name).is_file() else built_in.get(name, Path(name))
     settings = given(options, "start", "max_ignored")
-    if has_facts(read_text(path)) and not settings:
-        return constrained.box_grammar(path, labels=options.labels)
+    if has_facts(read_text(path)):
+        return constrained.box_grammar(path, labels=options.labels).with_options(**settings)
     if options.labels:
-        raise InputError("--labels needs a box format, without --start and --max-ignored")
+        raise InputError("--labels needs a box format")
     return constrained.Grammar.from_file(path, **settings)
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from argparse import ArgumentParser, Namespace
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import constrained
 from constrained.cli import options as shared
-from constrained.errors import InputError, SamplingError, TextRejected
-from constrained.files import check_writable, read_text
+from constrained.errors import InputError
+from constrained.files import alone_with, check_writable, read_text
 
 if TYPE_CHECKING:
     from constrained import Grammar
@@ -71,15 +73,21 @@ def _prompt(model: TransformersModel, options: Namespace) -> Any:
 def check(options: Namespace) -> None:
     """Validate a grammar, or a text against it."""
     grammar = shared.read_grammar(options.grammar, options)
-    if options.file:
-        text = read_text(options.file)
-        try:
-            grammar.check(text)
-        except TextRejected:  # an editor adds a last line break, which is seldom meant
-            grammar.check(text.removesuffix("\n"))
+    if options.file is not None:
+        _check_file(grammar, read_text(options.file, keep_crlf=True))
     elif options.text is not None:
         grammar.check(options.text)
-    print(f"the {'text' if options.file or options.text is not None else 'grammar'} is valid")
+    print(f"the {'grammar' if options.file is options.text is None else 'text'} is valid")
+
+
+def _check_file(grammar: Grammar, text: str) -> None:
+    """An editor adds a last line break, and on Windows a CR to each. These are seldom meant."""
+    unended = re.sub(r"\r?\n\Z", "", text)
+    if grammar.accepts(text) or (unended != text and grammar.accepts(unended)):
+        return
+    if "\r\n" in text and any(grammar.accepts(t.replace("\r\n", "\n")) for t in (text, unended)):
+        return shared.note("the text is valid only with its CRLF line ends read as LF")
+    grammar.check(unended)
 
 
 def generate(options: Namespace) -> None:
@@ -114,33 +122,32 @@ def sample(options: Namespace) -> None:
     grammar, sampling, path = _grammar(options), shared.read_sampling(options), options.trie
     if grammar is None:
         raise InputError("sample needs --grammar or --regex")
-    keep: dict[str, Any] = {"keep": None} if options.keep_all else {}
-    trie = (
-        constrained.Trie.load(path, **keep) if path and path.exists() else constrained.Trie(**keep)
-    )
     if path:
         check_writable(path)
-    model, before = shared.model_loader(options)(), (len(trie), trie.root.log_bound, trie.task)
-    settings = shared.given(options, "method", "distinct", "steps", "max_attempts", "batch_size")
-    try:
-        samples = constrained.sample(
-            model,
-            _prompt(model, options),
-            grammar,
-            n=options.n,
-            max_tokens=options.max_tokens,
-            sampling=sampling,
-            trie=trie,
-            **settings,
+    with alone_with(path) if path else nullcontext():
+        keep: dict[str, Any] = {"keep": None} if options.keep_all else {}
+        is_saved = path and path.exists()
+        trie = constrained.Trie.load(path, **keep) if is_saved else constrained.Trie(**keep)
+        model, before = shared.model_loader(options)(), (len(trie), trie.root.log_bound, trie.task)
+        settings = shared.given(
+            options, "method", "distinct", "steps", "max_attempts", "batch_size"
         )
-    except (SamplingError, KeyboardInterrupt) as stop:
-        shared.print_results(getattr(stop, "results", ()), options.json)
-        raise
-    finally:
-        if path and (len(trie), trie.root.log_bound, trie.task) != before:
-            trie.save(path)
-            shared.note(f"saved {len(trie):,} nodes to {path}")
-    shared.print_results(samples, options.json or options.method == "smc")  # it has weights
+        settings |= {"n": options.n, "max_tokens": options.max_tokens, "sampling": sampling}
+        samples: Any = ()
+        try:
+            samples = constrained.sample(
+                model, _prompt(model, options), grammar, trie=trie, **settings
+            )
+        except (Exception, KeyboardInterrupt) as stop:
+            samples = getattr(stop, "results", ())
+            raise
+        finally:
+            try:
+                if path and (len(trie), trie.root.log_bound, trie.task) != before:
+                    trie.save(path)
+                    shared.note(f"saved {len(trie):,} nodes to {path}")
+            finally:
+                shared.print_results(samples, options.json or options.method == "smc")  # weights
     shared.note(
         f"{len(samples):,} samples, {samples.acceptance:.1%} accepted, "
         f"{samples.passes:,} model calls"

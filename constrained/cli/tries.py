@@ -9,7 +9,7 @@ from typing import Any
 import constrained
 from constrained.cli import options as shared
 from constrained.errors import InputError
-from constrained.files import check_new, replacing
+from constrained.files import alone_with, check_new, replacing
 
 
 def add_commands(commands: Any) -> None:
@@ -49,10 +49,11 @@ def replay(options: Namespace) -> None:
 
 def merge(options: Namespace) -> None:
     """Join tries of one task. The output may be one of them."""
-    first, *others = map(constrained.Trie.load, options.file)
-    if not (options.output.exists() and any(map(options.output.samefile, options.file))):
-        check_new(options.output)
-    first.merge(*others).save(options.output)
+    with alone_with(options.output):
+        first, *others = map(constrained.Trie.load, options.file)
+        if not (options.output.exists() and any(map(options.output.samefile, options.file))):
+            check_new(options.output)
+        first.merge(*others).save(options.output)
 
 
 def export(options: Namespace) -> None:

@@ -59,11 +59,27 @@ class Grammar:
             self.rules = Rules(self.bodies, start, inline=False)
         except RecursionError:
             raise GrammarError("the grammar nests its groups or imports too deeply") from None
-        if max_ignored is not None:
-            whole_number("max_ignored", max_ignored, 0)
-            real_number("max_ignored", max_ignored, 0, MAX_IGNORED)
-        ignored = {name: replace(t, cap=max_ignored) for name, t in definitions.ignored.items()}
-        self.terminals, self.ignored = definitions.terminals | ignored, tuple(ignored)
+        self.terminals = definitions.terminals | definitions.ignored
+        self.ignored = tuple(definitions.ignored)
+        self._cap_ignored(max_ignored)
+
+    def _cap_ignored(self, most: int | None) -> None:
+        if most is not None:
+            whole_number("max_ignored", most, 0)
+            real_number("max_ignored", most, 0, MAX_IGNORED)
+            capped = {name: replace(self.terminals[name], cap=most) for name in self.ignored}
+            self.terminals = self.terminals | capped
+
+    def with_options(self, *, start: str | None = None, max_ignored: int | None = None) -> Self:
+        """A copy that starts at another of its rules, or caps its ignored text."""
+        other = copy.copy(self)
+        other._cap_ignored(max_ignored)
+        if start is not None:
+            if start not in self.bodies:
+                raise GrammarError(f"the grammar has no rule {start!r} to start from")
+            other.start, other.rules = start, Rules(self.bodies, start, inline=self.rules.inline)
+            vars(other).pop("_lark", None)
+        return other
 
     @cached_property
     def first_boundary(self) -> Boundary:
@@ -76,6 +92,8 @@ class Grammar:
         text = read_text(path)
         try:
             if str(path).lower().endswith((".gbnf", ".ebnf")):
+                if options.pop("max_ignored", None) is not None:
+                    raise GrammarError("GBNF ignores no text, so it takes no max_ignored")
                 return Grammar.from_gbnf(text, **options)
             return Grammar(text, path=str(path), **options)
         except GrammarError as error:

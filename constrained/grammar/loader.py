@@ -73,7 +73,7 @@ class Definitions:
         self.ignored: dict[str, Terminal] = {}
         try:
             self._load(start, path)
-        except (LarkError, OSError, UnicodeError, re.error, AssertionError) as error:
+        except (LarkError, OSError, ValueError, OverflowError, re.error, AssertionError) as error:
             raise self._translate(error) from None
 
     def _load(self, start: str, path: str | None) -> None:

@@ -87,7 +87,7 @@ class Regex:
         self._behind = 0  # total width of the lookbehinds around the item being built
         try:
             tree = _parser.parse(source)
-        except (re.error, OverflowError) as error:
+        except (re.error, OverflowError, ValueError) as error:
             raise GrammarError(f"is not a valid regular expression: {error}") from None
         if tree.getwidth()[0] == 0 and not is_whole:
             raise GrammarError("can match the empty text, which Lark does not allow")

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 
-from constrained.automaton.arrays import Array
+from constrained.arrays import Array
 from constrained.automaton.automaton import Automaton
 from constrained.automaton.logits import on_host
-from constrained.automaton.result import Result, finish_reason
+from constrained.automaton.result import Overrule, Result, ResultBuilder
 from constrained.automaton.state import State
 from constrained.errors import ConstrainedError, InputError, TokenRejected
 
@@ -19,11 +21,11 @@ from constrained.errors import ConstrainedError, InputError, TokenRejected
 class _Step:
     """A generated prefix. It has no state if it holds a forbidden token, as a spent beam may."""
 
-    __slots__ = ("children", "overruled", "state")
+    __slots__ = ("children", "overrule", "state")
 
     def __init__(self, state: State | None) -> None:
         self.state = state
-        self.overruled: str | None = None
+        self.overrule: Overrule | None = None
         self.children: dict[int, _Step] = {}
 
     @property
@@ -53,6 +55,11 @@ class _Run:
     def opens(self, ids: Array) -> bool:
         return ids.shape[1] > self.width and ids[0, : self.width].tobytes() in self.roots
 
+    def ended_at(self, ids: Array) -> bool:
+        """Whether these are the last call's ids again, with a whole answer in each row."""
+        is_same = ids.shape == self._ids.shape and np.array_equal(ids, self._ids)
+        return is_same and all(not step.state or step.state.is_complete for step in self.steps)
+
     def follow(self, ids: Array) -> list[_Step] | None:
         """The rows' steps, if each is one token on from a prefix of a row of the last call.
 
@@ -81,6 +88,20 @@ class _Run:
         return [path[-1] for path in self._paths]
 
 
+def _generate_call() -> object:
+    """Something that is new for each call of `generate`: the copy that it makes of its config.
+
+    The ids cannot tell a new prompt that holds the last answer from a draft being checked.
+    """
+    frame: FrameType | None = sys._getframe()
+    outermost = None
+    while frame:
+        if frame.f_code.co_qualname == "GenerationMixin.generate":
+            outermost = frame
+        frame = frame.f_back
+    return outermost and outermost.f_locals.get("generation_config")
+
+
 class LogitsProcessor:
     """Masks the scores in `generate`. Reuse it freely, one call at a time.
 
@@ -96,6 +117,7 @@ class LogitsProcessor:
         self.automaton, self.max_new_tokens = automaton, max_new_tokens
         self._start = automaton.start(max_new_tokens)
         self._runs: list[_Run] = []
+        self._call: object = None
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -103,18 +125,25 @@ class LogitsProcessor:
 
         `cache_implementation="paged"` would drop the processor without a word. It refuses
         stopping criteria, though, so an empty list of them is passed along.
+
+        A ban on repeated n-grams, which Florence-2 has by default, forbids a second box. One that
+        bans nothing takes its place; the keyword would clash with a caller's own.
         """
-        from transformers import LogitsProcessorList, StoppingCriteriaList
+        from transformers import (
+            LogitsProcessorList,
+            NoRepeatNGramLogitsProcessor,
+            StoppingCriteriaList,
+        )
 
         budget = {} if self.max_new_tokens is None else {"max_new_tokens": self.max_new_tokens}
         return budget | {
-            "logits_processor": LogitsProcessorList([self]),
+            "logits_processor": LogitsProcessorList([NoRepeatNGramLogitsProcessor(1 << 30), self]),
             "stopping_criteria": StoppingCriteriaList(),
             "eos_token_id": list(self.automaton.vocabulary.eos),
         }
 
     def reset(self) -> None:
-        """Forget earlier calls. Needed only if a new prompt is an unfinished earlier output."""
+        """Forget earlier calls. Needed only in a loop of your own, between two answers."""
         self._runs = []
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -131,9 +160,9 @@ class LogitsProcessor:
             masked[over, eos[0]] = 0  # sampling cannot draw from a row of nothing
         rows = on_host(scores)
         for i, step, state in live:
-            step.overruled = state.overruled(rows[i])
+            step.overrule = state.overrule(rows[i])
             mask = state.mask()
-            if step.overruled and rows[i, best := mask.best(rows[i])] == -np.inf:
+            if step.overrule and rows[i, best := mask.best(rows[i])] == -np.inf:
                 if mask.count > 1 and not set(mask.ids[: len(eos) + 1].tolist()) <= set(eos):
                     raise InputError(
                         "another processor forbids every token that the grammar allows: look at "
@@ -144,13 +173,15 @@ class LogitsProcessor:
         return masked
 
     def _steps(self, ids: Array) -> list[_Step]:
+        call = _generate_call()
+        if call is not self._call or (not call and self._runs and self._runs[-1].ended_at(ids)):
+            self._runs, self._call = [], call
         self._runs = [run for run in self._runs[-8:] if run.opens(ids)]
         for age, run in enumerate(reversed(self._runs)):
             if (steps := run.follow(ids)) and not all(step.is_over for step in steps):
                 del self._runs[len(self._runs) - age :]
                 return steps
-        # If every row is over, this is either a new call on the last one's output or the end of
-        # a draft. The earlier run is kept until the next ids tell which.
+        # If every row is over, this may be the end of a draft, so the earlier run is kept.
         self._runs.append(_Run(ids, self._start))
         return self._runs[-1].steps
 
@@ -175,16 +206,13 @@ class LogitsProcessor:
 
     def _read(self, run: _Run, ids: Array) -> Result:
         step = run.roots[ids[: run.width].tobytes()]
-        tokens: list[int] = []
-        overruled, reason = {}, None
+        vocabulary, reason = self.automaton.vocabulary, None
+        builder = ResultBuilder(vocabulary.spelling, vocabulary.strips_space)
         for token in ids[run.width :].tolist():
             if (state := step.child(token).state) is None:
                 break
-            if step.overruled:
-                overruled[len(tokens)] = step.overruled
-            tokens.append(token)
+            builder.append(token, None, step.overrule)
             if reason := state.finish_reason:
                 break
             step = step.child(token)
-        pieces = self.automaton.vocabulary.pieces(tokens)
-        return Result(tokens, pieces, finish_reason(reason, overruled, pieces), overruled)
+        return builder.finish(reason)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import os
 import site
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from constrained.boxes.job import Plan, Worker
-from constrained.boxes.records import Record
-from constrained.boxes.sources import Item
 from constrained.errors import ConstrainedError, optional_import
+from constrained.labelling.job import Plan, Worker
+from constrained.labelling.records import Record
+from constrained.labelling.sources import Item
 
 BATCHES_A_TASK = 2  # results come back a task at a time, and a dead worker's task is run again
 
@@ -43,14 +44,14 @@ def records_on_ray(plan: Plan, items: Sequence[Item], workers: int) -> Iterator[
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
-        resources = ray.cluster_resources()
+        cores, gpus = share_of([n["Resources"] for n in ray.nodes() if n["Alive"]], workers)
         rows = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
             _Actor,
             fn_constructor_args=(plan,),
             compute=ray.data.ActorPoolStrategy(size=workers),
             batch_size=None,
-            num_cpus=_cores_each(ray, workers),
-            num_gpus=min(resources.get("GPU", 0) / workers, 1),
+            num_cpus=cores,
+            num_gpus=gpus,
         )
         for batch in rows.iter_batches(batch_size=None, prefetch_batches=0):
             for record in map(json.loads, batch["json"]):
@@ -59,11 +60,17 @@ def records_on_ray(plan: Plan, items: Sequence[Item], workers: int) -> Iterator[
                 yield record
 
 
-def _cores_each(ray: Any, workers: int) -> int:
-    """The most cores that each worker can have, given that none can span two machines."""
-    nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-    fitting = (n for n in range(int(max(nodes)), 0, -1) if sum(c // n for c in nodes) >= workers)
-    return next(fitting, 0)
+def share_of(nodes: Sequence[Mapping[str, float]], workers: int) -> tuple[int, float]:
+    """The most cores and GPU that each worker can have. None spans two machines, or two GPUs."""
+    gpus = sum(int(node.get("GPU", 0)) for node in nodes)
+    per_gpu = math.ceil(workers / gpus) if gpus else 0
+    machines = [  # each one's cores, and the workers that its GPUs have room for
+        (int(node.get("CPU", 0)), int(node.get("GPU", 0)) * per_gpu if gpus else workers)
+        for node in nodes
+    ]
+    counts = range(max(cores for cores, _ in machines), 0, -1)
+    fitting = (n for n in counts if sum(min(c // n, room) for c, room in machines) >= workers)
+    return next(fitting, 0), 10_000 // per_gpu / 10_000 if gpus else 0  # Ray counts in these steps
 
 
 @contextmanager

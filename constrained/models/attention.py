@@ -15,42 +15,42 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from constrained.automaton.arrays import Array, ranges
+from constrained.arrays import Array, ranges
 
 FEW_TOKENS = 16  # rows that feed at most this many attend together; a longer feed goes alone
 
 
 @dataclass(eq=False)
-class Row:
+class CacheRow:
     slot: int
     length: int = 0
     shift: int = 0  # position minus index; a picture can take fewer positions than tokens
 
 
-class Store:
+class KVCache:
     """Per layer, keys and values as [slot, head, index, channel]. Rows start at index 0."""
 
     def __init__(self) -> None:
-        self._slots: list[Row | None] = []
+        self._slots: list[CacheRow | None] = []
         self._layers: dict[int, list[Tensor]] = {}
         self._shape = 0, 0
         self.holds_nan = False
 
-    def add(self) -> Row:
+    def add(self) -> CacheRow:
         if None not in self._slots:
             self._slots.append(None)
-        row = Row(self._slots.index(None))
+        row = CacheRow(self._slots.index(None))
         self._slots[row.slot] = row
         return row
 
-    def fork(self, source: Row, length: int) -> Row:
+    def fork(self, source: CacheRow, length: int) -> CacheRow:
         row = self.add()
         row.length, row.shift = length, source.shift
         self.reserve(length)
         self._copy(source.slot, row.slot, length)
         return row
 
-    def drop(self, row: Row) -> None:
+    def drop(self, row: CacheRow) -> None:
         self._slots[row.slot] = None
         for tensors in self._layers.values() if self.holds_nan else ():
             for tensor in tensors:
@@ -70,23 +70,21 @@ class Store:
         (slots, room), rows = self._shape, max(rows, len(self._slots))
         if slots >= rows and room >= length:
             return
-        self._shape = (
+        shape = (
             slots if slots >= rows else max(rows, slots + slots // 2),
             room if room >= length else length + length // 4 + 32,
         )
         for tensors in self._layers.values():
             for i, old in enumerate(tensors):
-                tensors[i] = self._allocate(old)
-                tensors[i][:slots, :, :room] = old
+                tensors[i] = _allocate(old, shape)
+                tensors[i][: len(old), :, : old.shape[2]] = old
+        self._shape = shape
 
     def layer(self, number: int, keys: Tensor, values: Tensor) -> list[Tensor]:
         """A layer's two tensors, made on first use to suit some keys and values."""
         if number not in self._layers:
-            self._layers[number] = [self._allocate(keys), self._allocate(values)]
+            self._layers[number] = [_allocate(keys, self._shape), _allocate(values, self._shape)]
         return self._layers[number]
-
-    def _allocate(self, like: Tensor) -> Tensor:
-        return like.new_zeros(self._shape[0], like.shape[1], self._shape[1], like.shape[3])
 
     def _copy(self, source: int, target: int, length: int) -> None:
         for tensors in self._layers.values():
@@ -94,10 +92,29 @@ class Store:
                 tensor[target, :, :length] = tensor[source, :, :length]
 
 
+def _allocate(like: Tensor, shape: tuple[int, int]) -> Tensor:
+    return like.new_zeros(shape[0], like.shape[1], shape[1], like.shape[3])
+
+
+def _capped_attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    cap: float,
+) -> Tensor:
+    """Gemma 2 bends each score into a range, which torch's kernel cannot."""
+    scores = query @ keys.transpose(2, 3) * ((scale or query.shape[3] ** -0.5) / cap)
+    scores = scores.tanh_().mul_(cap)
+    scores = scores if mask is None else scores + mask
+    return scores.softmax(-1, torch.float32).to(values.dtype) @ values
+
+
 class Span(NamedTuple):
     """A row's share of a pass: `causal` new tokens, then a draft block of `block` slots."""
 
-    row: Row
+    row: CacheRow
     causal: int
     block: int
 
@@ -120,7 +137,7 @@ class _Plan(NamedTuple):
 class Pass:
     """One packed forward pass: where each token is stored, and what it may see."""
 
-    def __init__(self, store: Store, spans: Sequence[Span]) -> None:
+    def __init__(self, store: KVCache, spans: Sequence[Span]) -> None:
         store.compact()
         slots, lengths, shifts, causal, block = np.array(
             [(s.row.slot, s.row.length, s.row.shift, s.causal, s.block) for s in spans]
@@ -171,7 +188,13 @@ class Pass:
         return plans, tensor(order), tensor(self._slots), tensor(self._indices)
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+        cap: float | None,
     ) -> Tensor:
         """From [1, head, token, channel] to [1, token, head, channel], for the next layer."""
         heads, kv_heads = query.shape[1], key.shape[1]
@@ -188,13 +211,12 @@ class Pass:
             # Heads that share their keys become extra queries, so the keys are never repeated.
             count, width = tokens.shape
             queries = by_token[tokens].view(count, width, kv_heads, -1, query.shape[3])
-            output = scaled_dot_product_attention(
-                queries.transpose(1, 2).flatten(2, 3),
-                keys[rows, :, :length],
-                values[rows, :, :length],
-                mask,
-                scale=scale,
-            )
+            queries = queries.transpose(1, 2).flatten(2, 3)
+            inputs = queries, keys[rows, :, :length], values[rows, :, :length], mask
+            if cap:
+                output = _capped_attention(*inputs, scale, cap)
+            else:
+                output = scaled_dot_product_attention(*inputs, scale=scale)
             output = output.reshape(count, kv_heads, width, -1).transpose(1, 2)
             outputs.append(output.reshape(count * width, heads, -1))
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[order][None]

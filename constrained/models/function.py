@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from constrained.automaton.arrays import Array
+from constrained.arrays import Array
 from constrained.automaton.logits import Logits, on_host
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError, ModelError
 from constrained.models.model import BlockShape, Feed, Prompt, PromptLike, token_ids
+from constrained.pictures import open_picture
 
 Function = Callable[[list[list[int]]], Logits]
 
@@ -47,8 +48,6 @@ class FunctionModel:
         ids = self.vocabulary.encode(prompt) if isinstance(prompt, str) else prompt
         if not images:
             return Prompt(token_ids(ids, len(self.vocabulary)))
-        from constrained.pictures import open_picture
-
         pictures = list(map(open_picture, images))
         seen = token_ids(chain(*map(self.see, pictures)), len(self.vocabulary))
         return Prompt(seen + token_ids(ids, len(self.vocabulary)), model_size=pictures[0].size)

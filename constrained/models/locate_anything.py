@@ -6,17 +6,55 @@ which the engine can batch.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
+from functools import cached_property
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
+from itertools import pairwise
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from constrained.automaton.vocabulary import Vocabulary
-from constrained.errors import InputError
+from constrained.errors import InputError, ModelError
+from constrained.models.fingerprint import weights_digest
 from constrained.models.model import BlockShape, Prompt
 from constrained.models.network import NetworkCache
+from constrained.models.shadow import shadow_of
 from constrained.models.transformers_model import TransformersModel, digest_of
+
+_ATTENTION = "constrained"
+
+
+def prepare_official_code(name: str) -> None:
+    if not transformers.__version__.startswith("4."):
+        raise ModelError(
+            f"{name}'s own code needs transformers 4.57, not {transformers.__version__}: "
+            'pip install ".[locate]"'
+        )
+    # It imports decord for video alone, and decord has no build for Arm.
+    if "decord" not in sys.modules and not find_spec("decord"):
+        sys.modules["decord"] = module_from_spec(ModuleSpec("decord", None))
+
+
+def attend_by_picture(
+    query: Tensor, key: Tensor, value: Tensor, q_cu_seqlens: Tensor, **_: Any
+) -> Tensor:
+    """The tower's attention over [patch, head, channel], with one picture after another.
+
+    Its own makes a masked 3-D call, for which torch holds every pair's score at once: gigabytes
+    for a 1080p picture. An unmasked 4-D call runs in a fused kernel.
+    """
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    outputs = [
+        scaled_dot_product_attention(q[:, :, a:b], k[:, :, a:b], v[:, :, a:b])
+        for a, b in pairwise(q_cu_seqlens.tolist())
+    ]
+    return torch.cat(outputs, 2)[0].transpose(0, 1).flatten(1)
 
 
 class LocateAnything(TransformersModel):
@@ -34,6 +72,10 @@ class LocateAnything(TransformersModel):
         return Vocabulary.from_tokenizer(
             self.tokenizer, size=text.vocab_size, eos=text.eos_token_id
         )
+
+    @property
+    def closer_fingerprints(self) -> dict[str, str]:
+        return super().closer_fingerprints | {"weights": weights_digest(self.official)}
 
     @property
     def has_chat_template(self) -> bool:
@@ -68,10 +110,19 @@ class LocateAnything(TransformersModel):
 class _Cache(NetworkCache):
     def __init__(self, model: LocateAnything) -> None:
         super().__init__(model.network, model.blocks)
-        self._official = model.official
+        self._original_official = model.official
+
+    @cached_property
+    def _official(self) -> Any:
+        official = shadow_of(self._original_official)
+        for block in official.vision_model.encoder.blocks:
+            if block.attn_implementation != "flash_attention_2":
+                kernels = sys.modules[type(block).__module__].VL_VISION_ATTENTION_FUNCTIONS
+                kernels[_ATTENTION], block.attn_implementation = attend_by_picture, _ATTENTION
+        return official
 
     def prompt_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
-        official, device = self._official, self._network.device
+        official, device = self._official, self._device
         pixels = prompt.media["pixel_values"].to(device, self._network.dtype)
         grid = torch.as_tensor(prompt.media["image_grid_hws"], device=device)
         ids = torch.tensor([prompt.ids[: prompt.fixed]], device=device)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from constrained.automaton.arrays import Array
+from constrained.arrays import Array
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError
 

@@ -4,47 +4,79 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
 from inspect import signature
-from threading import RLock
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, DynamicCache
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
-from constrained.automaton.arrays import Array, ranges
+from constrained.arrays import Array, ranges
 from constrained.errors import ModelError
-from constrained.models.attention import Pass, Row, Span, Store
+from constrained.models.attention import CacheRow, KVCache, Pass, Span
 from constrained.models.model import BlockShape, Feed, Prompt
+from constrained.models.shadow import shadow_of
 
 _BACKEND = "constrained"
-_RUNNING = RLock()  # a pass borrows the network's attention setting
-_passes: list[Pass] = []
+_current: ContextVar[Pass] = ContextVar("pass")
+# What attention is passed that changes nothing, or that is honoured. All else is refused.
+_KNOWN = {"scaling", "sliding_window", "softcap", "dropout", "is_causal", "head_mask"}
+_KNOWN |= {"position_ids", "cache_position", "use_cache", "position_embeddings", "return_dict"}
+_KNOWN |= {"output_attentions", "output_hidden_states", "output_router_logits", "logits_to_keep"}
+
+
+class _Window(NamedTuple):
+    """Stands in for a mask. Some networks say only there how far back a layer sees."""
+
+    size: int
+
+
+def _mask(*_: Any, local_size: int | None = None, **__: Any) -> _Window | None:
+    return _Window(local_size) if local_size else None
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    if options.get("s_aux") is not None:
-        raise ModelError("its attention has sinks")
-    scale, window = options.get("scaling"), options.get("sliding_window")
-    return _passes[-1].attend(query, key, value, scale, window), None
+    if unknown := [n for n, value in options.items() if n not in _KNOWN and value is not None]:
+        raise ModelError(f"its attention has the option {unknown[0]}")
+    window = attention_mask.size if isinstance(attention_mask, _Window) else None
+    if attention_mask is not None and not window:
+        raise ModelError("its attention has a mask of its own")
+    scale, cap = options.get("scaling"), options.get("softcap")
+    return _current.get().attend(query, key, value, scale, window, cap), None
 
 
 AttentionInterface.register(_BACKEND, _attend)
+AttentionMaskInterface.register(_BACKEND, _mask)
+
+
+def device_of(network: Any) -> torch.device:
+    """Where its inputs go. A network that is offloaded to disk runs where its hooks move them."""
+    return torch.device("cpu") if network.device.type == "meta" else network.device
 
 
 class NetworkCache:
-    """The `Cache` of a transformers network."""
+    """The `Cache` of a transformers network. It runs a shadow, so other threads notice nothing."""
 
     def __init__(self, network: Any, blocks: BlockShape | None) -> None:
-        self._network, self._blocks, self._store = network, blocks, Store()
-        self._config = network.config.get_text_config()
+        self._original, self._blocks, self._store = network, blocks, KVCache()
+        self._device = device_of(network)
+
+    @cached_property
+    def _network(self) -> Any:
+        return shadow_of(self._original)
+
+    @property
+    def _config(self) -> Any:
+        return self._network.config.get_text_config()
 
     def prompt_inputs(self, prompt: Prompt) -> Mapping[str, Any]:
         """The keywords with which the network's own forward pass reads the fixed tokens."""
-        device, dtype = self._network.device, self._network.dtype
+        device, dtype = self._device, self._network.dtype
         return {
             name: value.to(device, dtype if value.is_floating_point() else None)
             for name, value in prompt.media.items()
@@ -61,12 +93,12 @@ class NetworkCache:
         self._store.reserve(length, rows)
 
     @torch.inference_mode()
-    def add(self, prompt: Prompt) -> Row:
+    def add(self, prompt: Prompt) -> CacheRow:
         if not prompt.fixed:
             return self._store.add()
         # Each family has its own way with pictures, masks and positions, so it does this part.
         cache, seen = DynamicCache(), dict[str, Any]()
-        with _RUNNING, self._keeping(slice(-1, None)), self._watching(seen):
+        with self._keeping(slice(-1, None)), self._watching(seen):
             self._network(**self.prompt_inputs(prompt), **self.own_cache(cache))
         row = self._store.add()
         row.length = prompt.fixed
@@ -80,14 +112,14 @@ class NetworkCache:
         return row
 
     @torch.inference_mode()
-    def fork(self, row: Row, length: int) -> Row:
+    def fork(self, row: CacheRow, length: int) -> CacheRow:
         return self._store.fork(row, length)
 
-    def cut(self, row: Row, length: int) -> None:
+    def cut(self, row: CacheRow, length: int) -> None:
         row.length = length
 
     @torch.inference_mode()
-    def drop(self, row: Row) -> None:
+    def drop(self, row: CacheRow) -> None:
         self._store.drop(row)
 
     @torch.inference_mode()
@@ -100,11 +132,11 @@ class NetworkCache:
                 block = [tokens[-1], *[self._blocks.placeholder] * (self._blocks.width - 1)]
             ids += *tokens, *block
             spans.append(Span(row, len(tokens), len(block)))
-        work, device = Pass(self._store, spans), self._network.device
+        work, device = Pass(self._store, spans), self._device
         keep = np.array([feed.keep for feed in feeds])
         firsts = work.starts + [span.causal for span in spans] - keep
         wanted = ranges(firsts, keep + [span.block for span in spans])
-        with _RUNNING, self._packing(work), self._keeping(torch.from_numpy(wanted)):
+        with self._packing(work), self._keeping(torch.from_numpy(wanted)):
             output = self._network(
                 input_ids=torch.tensor([ids], device=device),
                 position_ids=torch.from_numpy(work.positions)[None].to(device),
@@ -121,11 +153,11 @@ class NetworkCache:
     @contextmanager
     def _packing(self, work: Pass) -> Iterator[None]:
         usual, self._config._attn_implementation = self._config._attn_implementation, _BACKEND
-        _passes.append(work)
+        token = _current.set(work)
         try:
             yield
         finally:
-            _passes.pop()
+            _current.reset(token)
             self._config._attn_implementation = usual
 
     def _keeping(self, tokens: Tensor | slice) -> Any:

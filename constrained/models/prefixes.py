@@ -6,6 +6,7 @@ are shared all come down to the longest common prefix. Nothing here touches a te
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from constrained.automaton.arrays import Array
+from constrained.arrays import Array
 from constrained.errors import whole_number
 from constrained.models.model import Feed, Model, Prompt, PromptLike
 
 WORTH_SHARING = 16  # prompt tokens, for which a query waits a pass while another reads them
+RETRY_PASSES = 256  # after which a batch that was halved for memory is doubled again
 
 Key = tuple[str, tuple[int, ...]]  # the prompt's family, and all tokens
 
@@ -54,9 +56,14 @@ class PrefixCache:
     def __init__(self, model: Model, *, chunk: int = 512) -> None:
         whole_number("chunk", chunk, 1)
         self.model, self._chunk = model, chunk
-        self._cache = model.new_cache()
-        self._rows: list[_Row] = []
+        self._most, self._most_since = sys.maxsize, 0  # queries that fit in memory; since a pass
+        self.clear()
         self.passes = self.tokens_read = self.rows_of_logits = 0
+
+    def clear(self) -> None:
+        """Drop all rows, and the memory that they held."""
+        self._rows: list[_Row] = []
+        self._cache = self.model.new_cache()
 
     def next_logits(self, prompt: PromptLike, prefixes: Iterable[Sequence[int]]) -> Array:
         """One row of logits for each prefix of an answer."""
@@ -70,7 +77,28 @@ class PrefixCache:
         return np.concatenate([query.logits for query in queries if query.logits is not None])
 
     def advance(self, queries: Sequence[Query]) -> None:
-        """Work on the open queries for one pass. Rows that no query needs are dropped."""
+        """Work on the open queries for one pass. Rows that no query needs are dropped.
+
+        Short of memory it serves fewer at a time. A query fails only if it does not fit alone.
+        """
+        if self._most < sys.maxsize and self.passes > self._most_since + RETRY_PASSES:
+            self._most, self._most_since = 2 * self._most, self.passes
+        if len(queries) > self._most:
+            waiting = [query for query in queries if query.is_open]
+            queries = sorted(waiting, key=lambda query: len(query.prompt.ids))[: self._most]
+        try:
+            return self._advance(queries)
+        except BaseException as error:
+            self.clear()  # a row may be half written
+            if not _is_out_of_memory(error):
+                raise
+            failure = _without_frames(error)
+        if len(queries) == 1:
+            queries[0].error, self._most = failure, sys.maxsize
+        else:
+            self._most, self._most_since = max(len(queries) // 2, 1), self.passes
+
+    def _advance(self, queries: Sequence[Query]) -> None:
         rows = self._assign([query for query in queries if not query.error])
         self._cache.reserve(len(queries), max([len(query.ids) for query in queries], default=0))
         feeds: dict[Query, Feed] = {}
@@ -101,6 +129,8 @@ class PrefixCache:
         try:
             row = _Row(self._cache.add(query.prompt), (query.prompt.family, ()))
         except Exception as error:
+            if _is_out_of_memory(error):
+                raise
             query.error = error
             return None
         self.tokens_read += query.prompt.fixed
@@ -142,13 +172,17 @@ class PrefixCache:
 
     def _run(self, feeds: dict[Query, Feed], rows: dict[Query, _Row]) -> None:
         try:
-            logits = self._cache.forward(list(feeds.values()))
+            logits: Array | None = self._cache.forward(list(feeds.values()))
         except Exception as error:
+            if _is_out_of_memory(error):
+                raise
+            if len(feeds) == 1:
+                next(iter(feeds)).error = error
+                return
+            logits = None  # retry outside this block, whose traceback holds the failed tensors
+        if logits is None:
             for query, feed in feeds.items():  # one at a time, so that a bad query fails alone
-                if len(feeds) == 1:
-                    query.error = error
-                else:
-                    self._run({query: feed}, rows)
+                self._run({query: feed}, rows)
             return
         self.passes += 1
         self.rows_of_logits += len(logits)
@@ -159,6 +193,19 @@ class PrefixCache:
             self.tokens_read += len(feed.tokens)
             if count := feed.keep + width * feed.draft:
                 query.logits, start = logits[start : start + count], start + count
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    said = str(error).lower() if isinstance(error, RuntimeError) else ""
+    is_named = "memoryerror" in type(error).__name__.lower()
+    return is_named or "out of memory" in said or "can't allocate memory" in said
+
+
+def _without_frames(error: BaseException) -> Exception:
+    """A traceback holds the tensors of the pass that failed."""
+    assert isinstance(error, Exception)
+    error.__context__ = None
+    return error.with_traceback(None)
 
 
 def _reusable(query: Query) -> int:

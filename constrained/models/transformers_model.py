@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from hashlib import sha256
+from inspect import signature
 from typing import Any
 
 import numpy as np
 import torch
 
-from constrained.automaton.arrays import Array
+from constrained.arrays import Array
 from constrained.automaton.vocabulary import Vocabulary
-from constrained.errors import InputError, ModelError
+from constrained.errors import InputError, ModelError, check_unicode
+from constrained.models.fingerprint import sampled_digest, settings_of, weights_digest
 from constrained.models.model import BlockShape, Feed, Prompt, PromptLike, is_chat, token_ids
-from constrained.models.network import NetworkCache
+from constrained.models.network import NetworkCache, device_of
+from constrained.models.shadow import shadow_of
 from constrained.pictures import Picture, open_picture
 
 _ATTENTION = {"full_attention", "sliding_attention"}
-_SAMPLED_WEIGHTS = 1024  # of each tensor, for the fingerprint
 
 
 class TransformersModel:
@@ -28,9 +29,9 @@ class TransformersModel:
         self.network, self.processor, self.blocks = network.eval(), tokenizer, blocks
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         self.model_type: str = network.config.model_type
-        self._check_cache()
         self.context = _context(network.config.get_text_config())
         self.vocabulary = tokenizer if isinstance(tokenizer, Vocabulary) else self._vocabulary()
+        self._check_cache()
 
     def _vocabulary(self) -> Vocabulary:
         ends = [self.tokenizer.eos_token_id, self.network.generation_config.eos_token_id]
@@ -48,37 +49,51 @@ class TransformersModel:
             kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
             if others := kinds - _ATTENTION:
                 raise ModelError(f"it has layers of type {others.pop()}")
-            cache, ids = self.new_cache(), [3, 1, 4, 1, 5]
+            cache, ids, network = self.new_cache(), self._probe(), shadow_of(self.network)
             short, long = cache.add(Prompt(())), cache.add(Prompt(()))
-            cache.forward([Feed(short, ids[4:], 0), Feed(long, ids[:3], 0)])
-            ours = cache.forward([Feed(short, ids[:1], 0), Feed(long, ids[3:], 2)])
-            tokens, past = torch.tensor([ids], device=self.network.device), cache.own_cache()
-            steps = [self.network(input_ids=token, **past).logits for token in tokens.T[:, None]]
+            cache.forward([Feed(short, ids[:1], 0), Feed(long, ids[:3], 0)])
+            ours = cache.forward([Feed(short, ids[3:4], 0), Feed(long, ids[3:], len(ids) - 3)])
+            tokens, past = torch.tensor([ids], device=device_of(network)), cache.own_cache()
+            steps = []
+            for at in range(len(ids)):
+                if "cache_position" in signature(network.forward).parameters:  # transformers 4
+                    past["cache_position"] = torch.tensor([at], device=tokens.device)
+                steps.append(network(input_ids=tokens[:, at : at + 1], **past).logits)
             if not self._agree(ours, torch.cat(steps, 1)[0, 3:]):
                 raise ModelError("its logits change when its rows are merged")
             # PaliGemma's prompt sees itself whole, which only the pass with the pictures can do.
-            self._is_causal = self._agree(ours, self.network(input_ids=tokens).logits[0, 3:])
+            self._is_causal = self._agree(ours, network(input_ids=tokens).logits[0, 3:])
         except (ModelError, RuntimeError, TypeError, ValueError) as error:
             raise ModelError(
                 f"the engine cannot batch a {self.model_type} model: {error}. Use LogitsProcessor "
                 "with its own generate, or wrap it in a FunctionModel"
             ) from error
 
+    def _probe(self) -> list[int]:
+        """Real text where it can be spelled. On nonsense, rounding alone moves the logits far."""
+        try:
+            ids = self.vocabulary.encode("The capital of France is Paris")[:6]
+        except InputError:
+            ids = []
+        return ids if len(ids) > 4 else [token % len(self.vocabulary) for token in (3, 1, 4, 1, 5)]
+
     def _agree(self, ours: Array, own: torch.Tensor) -> bool:
         expected = own.float().cpu().numpy()
-        tolerance = 0.01 if self.network.dtype.itemsize > 2 else 0.2
+        tolerance = 0.2 if self.is_half_precision else 0.01
         return bool(np.abs(ours - expected).mean() <= tolerance * expected.std())
 
-    @cached_property
+    @property
+    def is_half_precision(self) -> bool:
+        return bool(self.network.dtype.itemsize <= 2)
+
+    @property
     def fingerprint(self) -> str | None:
-        """A digest of evenly spaced weights from every tensor, in the type that they run in."""
-        digest = sha256(f"{self.model_type} {self.network.dtype}".encode())
-        for tensor in self.network.parameters():
-            flat = tensor.detach().flatten()
-            digest.update(
-                flat[:: len(flat) // _SAMPLED_WEIGHTS | 1].float().cpu().numpy().tobytes()
-            )
-        return digest.hexdigest()
+        return sampled_digest(self.network, self.model_type)
+
+    @property
+    def closer_fingerprints(self) -> dict[str, str]:
+        """Of the network as it is now: a user may change it between two calls."""
+        return {"weights": weights_digest(self.network), "config": settings_of(self.network)}
 
     @property
     def has_chat_template(self) -> bool:
@@ -92,7 +107,7 @@ class TransformersModel:
         if isinstance(prompt, Prompt):
             if images:
                 raise InputError("an encoded prompt takes no more pictures")
-            return prompt
+            return self._within_window(prompt)
         if not isinstance(prompt, str) and not is_chat(prompt):
             if images:
                 raise InputError("a prompt with pictures must be text or messages, not token ids")
@@ -101,11 +116,13 @@ class TransformersModel:
             ids = tuple(self.vocabulary.encode(self._render(prompt, [])[0]))
         else:
             text, pictures = self._render(prompt, list(images))
+            check_unicode("the prompt", text)
             # A chat template writes the special tokens itself.
             bos = self.tokenizer.bos_token
             is_bare = not is_chat(prompt) and not (bos and text.startswith(bos))
             if pictures:
-                return self._with_pictures(text, list(map(open_picture, pictures)), is_bare)
+                opened = list(map(open_picture, pictures))
+                return self._within_window(self._with_pictures(text, opened, is_bare))
             ids = tuple(self.tokenizer.encode(text, add_special_tokens=is_bare))
             if not ids and self.tokenizer.bos_token_id is not None:
                 ids = (self.tokenizer.bos_token_id,)
@@ -115,13 +132,25 @@ class TransformersModel:
             raise InputError("the prompt is empty, and this model has no token to start from")
         return Prompt(ids)
 
+    def _within_window(self, prompt: Prompt) -> Prompt:
+        window = getattr(self.network.config.get_text_config(), "sliding_window", None)
+        if not self._is_causal and window and len(prompt.ids) > window:
+            raise InputError(
+                f"a {self.model_type} prompt sees itself whole, so here it must fit the attention "
+                f"window of {window:,} tokens; for a longer one use LogitsProcessor"
+            )
+        return prompt
+
     def _render(self, prompt: Any, images: list[Picture]) -> tuple[str, list[Picture]]:
         """A prompt's text, and its pictures in order."""
         sees = self.processor is not self.tokenizer
         if images and not sees:
             raise InputError(f"this {self.model_type} model takes no pictures")
         if isinstance(prompt, str) and not (images and self.has_chat_template):
-            return prompt, images
+            # With no template to place them, a processor wants its tags in the text.
+            tag = str(getattr(self.processor, "image_token", ""))
+            needs_tags = images and tag and tag not in prompt and self.model_type != "paligemma"
+            return f"{tag}\n" * len(images) + prompt if needs_tags else prompt, images
         if not self.has_chat_template:
             raise InputError("this model has no chat template; give the prompt as a string")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from constrained.automaton.arrays import Array
-from constrained.sampling.weights import down_to, largest, log_sum, weights
+from constrained.arrays import Array, log_sum
+from constrained.sampling.weights import down_to, largest, weights
 
 MIROSTAT_SAMPLE = 100  # tokens from which Mirostat 1 estimates Zipf's exponent
 
@@ -61,8 +61,11 @@ def typical_p(logits: Array, mass: float, least: int) -> Array:
     return _at_least(nearness, nearness[order[last]], least)
 
 
-def mirostat_1(logits: Array, mu: float, least: int) -> Array:
-    """Top-k, with the k at which a Zipf law fitted to the head reaches a surprise of `mu` bits."""
+def mirostat_1(logits: Array, mu: float, least: int, size: int) -> Array:
+    """Top-k, with the k at which a Zipf law fitted to the head reaches a surprise of `mu` bits.
+
+    As in llama.cpp the law runs over the vocabulary's `size`, however few tokens are allowed.
+    """
     head = np.sort(logits[largest(logits, MIROSTAT_SAMPLE)])[::-1].astype(np.float64)
     head = head[head > -np.inf]
     if len(head) < 2:
@@ -70,17 +73,17 @@ def mirostat_1(logits: Array, mu: float, least: int) -> Array:
     steps = np.diff(np.log(np.arange(1, len(head) + 1)))
     exponent = float(steps @ -np.diff(head) / (steps @ steps))
     excess = exponent - 1 or 1e-9
-    scale = excess / -math.expm1(-excess * math.log(len(logits)))
+    scale = excess / -math.expm1(-excess * math.log(size))
     log_k = (math.log(scale) + mu * math.log(2)) / max(exponent, 1e-9)
     return largest(logits, max(int(math.exp(min(log_k, 30))), least))
 
 
-def mirostat_2(logits: Array, mu: float, least: int) -> Array:
+def mirostat_2(logits: Array, mu: float, least: int, size: int) -> Array:
     """The tokens with a surprise of at most `mu` bits."""
     return _at_least(logits, log_sum(logits) - mu * math.log(2), least)
 
 
-Filter = Callable[[Array, float, int], Array]
+Filter = Callable[[Array, float, int, int], Array]
 
 # Each setting's filter, and the value that switches it off.
 FILTERS: dict[str, tuple[Callable[..., Array], float]] = {

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from constrained.automaton.arrays import Array, Ints
+from constrained.arrays import Array, Ints, log_sum
 from constrained.errors import InputError, ModelError
 from constrained.sampling.filters import FILTERS, MIROSTAT
 from constrained.sampling.settings import GREEDY, Sampling
 from constrained.sampling.weights import draw, weights
 
-_COLDEST = 1e-20  # a temperature; below it float32 overflows
+_COLDEST, _HUGE = 1e-20, 1e15  # a temperature and a logit whose quotient still fits float32
 
 
 class Sampler:
@@ -39,6 +40,14 @@ class Sampler:
     def random(self) -> np.random.Generator:
         return np.random.default_rng(self.sampling.seed)
 
+    def save(self) -> tuple[float, Any]:
+        return self.mu, self.sampling.temperature and self.random.bit_generator.state
+
+    def restore(self, saved: tuple[float, Any]) -> None:
+        self.mu, random = saved
+        if random:
+            self.random.bit_generator.state = random
+
     def choose(self, row: Array, allowed: Ints, history: Sequence[int] = ()) -> int:
         """Draw one of the sorted `allowed` ids. `history` is what the penalties look at."""
         ids, logits = self.transform(row, allowed, history)
@@ -46,7 +55,7 @@ class Sampler:
         if settings.temperature == 0:
             return int(ids[0])
         if settings.mirostat:
-            kept = MIROSTAT[settings.mirostat](logits, self.mu, settings.min_keep)
+            kept = MIROSTAT[settings.mirostat](logits, self.mu, settings.min_keep, len(row))
             ids, logits = ids[kept], logits[kept]
         shares = weights(logits)
         at = draw(shares, self.random.random())
@@ -69,11 +78,24 @@ class Sampler:
             return ids[best : best + 1], logits[best : best + 1]
         for name, value in self._steps:
             if name == "temperature":
-                logits /= max(value, _COLDEST)
+                with np.errstate(over="ignore"):  # a logit that overflows had no chance anyway
+                    logits -= top if abs(top := logits.max()) > _HUGE else 0
+                    logits /= max(value, _COLDEST)
             elif filters:
                 kept = FILTERS[name][0](logits, value, self.sampling.min_keep)
                 ids, logits = ids[kept], logits[kept]
         return ids, logits
+
+    def transformed_row(
+        self, row: Array, everything: Ints, history: Sequence[int], *, filters: bool = True
+    ) -> tuple[Array, float]:
+        """A whole row after `transform`, with -inf for what it cuts, and the row's normaliser."""
+        ids, kept = self.transform(row, everything, history, filters=filters)
+        if len(ids) == len(row):
+            return kept, log_sum(kept)
+        changed = np.full_like(row, -np.inf)
+        changed[ids] = kept
+        return changed, log_sum(kept)
 
     def adjust(self, row: Array, ids: Ints, history: Sequence[int]) -> Array:
         """A copy of some logits, with the bias and the penalties."""
@@ -88,6 +110,7 @@ class Sampler:
             recent = history[-(settings.penalty_window or 0) :]
             places, _ = _find(ids, np.fromiter(recent, np.intp, len(recent)))
             seen, penalty = logits[places], settings.repetition_penalty
+            seen = np.where(np.isinf(seen), seen, seen.clip(-1e30, 1e30))  # or they would overflow
             penalised = np.where(seen < 0, seen * penalty, seen / penalty)
             logits[places] = penalised - settings.presence_penalty
             if settings.frequency_penalty:

@@ -6,33 +6,18 @@ import math
 
 import numpy as np
 
-from constrained.automaton.arrays import Array
+from constrained.arrays import LONG_ROW, Array, exponentiate, log_sum
 from constrained.errors import ModelError
 
 _STRETCH = 512
-_LONG = 30_000
-
-
-def _exponentials(shifted: Array) -> float:
-    """Exponentiate in place, and return the sum. On a whole row torch's exp2 is the quickest."""
-    if len(shifted) < _LONG or shifted.dtype != np.float32:
-        return float(np.exp(shifted, out=shifted).sum())
-    import torch
-
-    return float(torch.from_numpy(shifted).mul_(math.log2(math.e)).exp2_().sum())
+LOG_HALF = -0.69  # a token above this is the model's first choice
 
 
 def weights(logits: Array) -> Array:
     """Probabilities up to a factor: the largest is 1."""
     shifted: Array = logits - logits.max()
-    _exponentials(shifted)
+    exponentiate(shifted)
     return shifted
-
-
-def log_sum(logits: Array) -> float:
-    """The log of the summed exponentials; -inf for none."""
-    top = float(logits.max(initial=-np.inf))
-    return top + math.log(_exponentials(logits - top)) if math.isfinite(top) else top
 
 
 def normaliser(row: Array) -> float:
@@ -61,7 +46,7 @@ def largest(values: Array, count: int) -> Array:
     """The indices of the `count` largest values, in index order. Of equal ones, the first."""
     if count >= len(values):
         return np.arange(len(values))
-    if count <= 8 and len(values) > _LONG:  # argmax is the quickest pass that there is
+    if count <= 8 and len(values) > LONG_ROW:  # argmax is the quickest pass that there is
         rest, found = values.copy(), set()
         for _ in range(count):
             found.add(best := int(rest.argmax()))

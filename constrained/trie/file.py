@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import orjson
 
-from constrained.automaton.arrays import Array
+from constrained.arrays import Array
 from constrained.errors import TrieError
-from constrained.trie.nodes import END, UNEXPLORED, Nodes
+from constrained.trie.nodes import END, REASONS, UNEXPLORED, UNKNOWN_TOKEN, Nodes
 
 FORMAT, VERSION = "constrained-trie", 1
+_TITLES = {"weights": "model: its weights", "masks": "release; sample from it once first"}
 
 
 @dataclass
@@ -27,18 +29,30 @@ class Header:
 
     def check_task(self, task: Mapping[str, str | None]) -> None:
         """Refuse fingerprints that differ from these."""
+        ours, theirs = _with_settings(self.task), _with_settings(task)
         differing = [
-            f"{name} ({ours!s:.60} in the trie, {theirs:.60} here)"
-            for name, theirs in task.items()
-            if theirs is not None and (ours := self.task.get(name)) not in (None, theirs)
+            f"{name} ({ours[name]!s:.60} in the trie, {value!s:.60} here)"
+            for name, value in theirs.items()
+            if value is not None and ours.get(name) not in (None, value)
         ]
         if differing:
             raise TrieError(f"the trie was built for another {' and '.join(differing)}")
 
 
+def _with_settings(task: Mapping[str, str | None]) -> dict[str, str | None]:
+    """Only settings that both configs have are compared, as transformers adds some over time."""
+    plain = {_TITLES.get(name, name): value for name, value in task.items() if name != "config"}
+    try:
+        settings = dict(orjson.loads(task.get("config") or "{}"))
+    except (ValueError, TypeError):
+        raise TrieError("it is inconsistent: task.config is not a JSON object") from None
+    return plain | {f"model: its {name}": repr(value) for name, value in settings.items()}
+
+
 def write(nodes: Nodes, header: Header) -> bytes:
     columns = nodes.columns()
-    expanded = (columns["others"] >= 0).nonzero()[0]
+    check(nodes)  # so that no good file is ever replaced by one that does not load
+    expanded, is_known = (columns["others"] >= 0).nonzero()[0], columns["others"] != UNEXPLORED
     listed: dict[str, Any] = {
         name: columns[name][1:] for name in ("parent", "token", "logprob", "raw_logprob", "score")
     }
@@ -56,7 +70,12 @@ def write(nodes: Nodes, header: Header) -> bytes:
         "pieces": pieces,
         "nodes": listed,
         "expanded": {"node": expanded}
-        | {name: columns[name][expanded] for name in ("bound", "rest", "others")},
+        | {name: columns[name][expanded] for name in ("bound", "rest", "others", "first")},
+        "reasons": {
+            "node": (noted := ((columns["reason"] > 0) & is_known).nonzero()[0]),
+            "reason": [REASONS[code] for code in columns["reason"][noted].tolist()],
+            "wanted": columns["wanted"][noted],
+        },
     }
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)  # -inf is written as null
 
@@ -75,6 +94,11 @@ def read(document: dict[str, Any]) -> tuple[Nodes, Header]:
     eos = tuple(_integers(document["eos"], "eos").tolist())
     header = Header(dict(document["task"]), eos, pieces, bool(document["strips_space"]))
     nodes = _read_nodes(document["nodes"], document["expanded"], eos)
+    _require(all(isinstance(v, str | None) for v in header.task.values()), "task holds no text")
+    if "reasons" in document:
+        _read_reasons(nodes, document["reasons"], document["expanded"]["first"])
+    else:
+        infer_reasons(nodes)
     if pieces is not None:
         _require(np.isin(nodes.token[1:], list(pieces)).all(), "a token has no entry in pieces")
     return nodes, header
@@ -107,8 +131,25 @@ def _read_nodes(listed: dict[str, Any], expanded: dict[str, Any], eos: tuple[int
     return nodes
 
 
-def check(nodes: Nodes) -> None:
+def _read_reasons(nodes: Nodes, reasons: dict[str, Any], firsts: list[int]) -> None:
+    noted = _integers(reasons["node"], "reasons.node")
+    _require((noted < nodes.size).all(), "reasons.node holds a number out of range")
+    _require({*reasons["reason"]} <= {*REASONS}, "a reason is not known")
+    nodes.reason[noted] = [REASONS.index(reason) for reason in reasons["reason"]]
+    nodes.wanted[noted] = _integers(reasons["wanted"], "wanted", UNKNOWN_TOKEN)
+    nodes.first[nodes.others >= 0] = _integers(firsts, "first", UNKNOWN_TOKEN)
+
+
+def infer_reasons(nodes: Nodes) -> None:
+    """For a file without them: the grammar overruled the model where it forbade most of it."""
+    allowed = np.bincount(nodes.parent[1:], np.exp(nodes.raw_logprob[1:]), nodes.size)
+    is_overruled = (nodes.others >= 0) & (allowed + np.exp(nodes.rest) < 1 / 3)
+    nodes.reason[is_overruled], nodes.wanted[is_overruled] = REASONS.index("grammar"), UNKNOWN_TOKEN
+
+
+def check(whole: Nodes) -> None:
     """Refuse nodes that cannot be a trie's."""
+    nodes = SimpleNamespace(**whole.columns(), size=whole.size)
     parent, logprob = nodes.parent[1:], nodes.logprob[1:]
     _require((nodes.others[parent] >= 0).all(), "a node's parent is not expanded")
     edges = np.sort(parent.astype(np.int64) << 32 | nodes.token[1:])
@@ -120,9 +161,9 @@ def check(nodes: Nodes) -> None:
     _require((totals < 1.25).all(), "a node's children hold more than all the probability")
 
 
-def _integers(values: list[Any], name: str) -> Array:
+def _integers(values: list[Any], name: str, least: int = 0) -> Array:
     exact = np.fromiter(values, np.float64, len(values))
-    _require(((exact >= 0) & (exact < 2**31)).all(), f"{name} holds a number out of range")
+    _require(((exact >= least) & (exact < 2**31)).all(), f"{name} holds a number out of range")
     integers = exact.astype(np.int64)
     _require((integers == exact).all(), f"{name} holds a fraction")
     return integers

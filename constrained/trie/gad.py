@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 
 from constrained.errors import TrieError
-from constrained.trie.file import Header, check
+from constrained.trie.file import Header, check, infer_reasons
 from constrained.trie.nodes import END, UNEXPLORED, Nodes
 from constrained.trie.reshaping import with_fresh_bounds
 
@@ -35,7 +35,8 @@ def read(root: dict[str, Any]) -> tuple[Nodes, Header]:
     columns = dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
     columns |= {"raw_logprob": columns["logprob"].copy(), "rest": np.full(len(rows), -np.inf)}
     check(Nodes(**columns, bound=np.zeros(len(rows))))
-    return with_fresh_bounds(columns), Header(eos=(eos,))
+    infer_reasons(nodes := with_fresh_bounds(columns))
+    return nodes, Header(eos=(eos,))
 
 
 def write(nodes: Nodes, header: Header) -> bytes:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from constrained.automaton.logits import Logits, on_host
+from constrained.automaton.result import Overrule
 from constrained.errors import InputError, TrieError
 from constrained.sampling.weights import normaliser
-from constrained.trie.nodes import END
+from constrained.trie.nodes import END, Expansion
 from constrained.trie.store import Store
 
 
@@ -110,4 +111,6 @@ class TrieNode:
             raise InputError("nothing follows an end token")
         total = normaliser(row)
         wanted = None if keep is None else np.unique(np.fromiter(keep, np.intp))
-        self._store.expand(self._index, ids, row[ids] - total, row, total, wanted)
+        overrule = None if row.argmax() in ids else Overrule.of("grammar", row, ids)
+        expansion = Expansion(ids, row[ids] - total, row, total, overrule)
+        self._store.expand(self._index, expansion, wanted)

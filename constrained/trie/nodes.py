@@ -7,15 +7,20 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from constrained.automaton.arrays import NOTHING, Array, Ints
-from constrained.sampling.weights import largest, log_sum
+from constrained.arrays import NOTHING, Array, Ints, log_sum
+from constrained.automaton.result import Overrule
+from constrained.interrupts import whole
+from constrained.sampling.weights import largest
 
 KEPT_CHILDREN = 32
 UNEXPLORED, END = -1, -2  # in `others`
+NO_TOKEN, UNKNOWN_TOKEN = -1, -2
+REASONS = "", "grammar", "budget", "geometry", "runaway", "max_boxes"
 
 COLUMNS = {
     "parent": np.int32,
@@ -26,7 +31,27 @@ COLUMNS = {
     "bound": np.float64,  # on the chance that the prefix ends up valid
     "rest": np.float64,  # the remainder: the summed probability of allowed tokens with no node
     "others": np.int32,  # how many those are, or UNEXPLORED or END
+    "first": np.int32,  # the model's first choice after the prefix, or NO_TOKEN
+    "wanted": np.int32,  # as in an Overrule, or NO_TOKEN or UNKNOWN_TOKEN
+    "reason": np.int8,  # in REASONS: what forbade that choice or, at an END, the finish reason
 }
+_BLANK = dict(
+    zip(COLUMNS, (-1, -1, 0, 0, 0, 0, -math.inf, UNEXPLORED, NO_TOKEN, NO_TOKEN, 0), strict=True)
+)
+
+
+class Expansion(NamedTuple):
+    """The allowed `ids` after a prefix, their `logprobs` after the transforms, and the raw row.
+
+    `logits` less `total` are the raw log-probabilities. `ending` is an end token's finish reason.
+    """
+
+    ids: Ints
+    logprobs: Array
+    logits: Array
+    total: float
+    overrule: Overrule | None = None
+    ending: str | None = None
 
 
 class Nodes:
@@ -38,13 +63,16 @@ class Nodes:
     bound: Array
     rest: Array
     others: Array
+    first: Array
+    wanted: Array
+    reason: Array
 
     def __init__(self, **columns: Array) -> None:
         """From whole columns, or with none just a root."""
-        root = -1, -1, 0, 0, 0, 0, -math.inf, UNEXPLORED
-        for (name, kind), value in zip(COLUMNS.items(), root, strict=True):
-            setattr(self, name, np.asarray(columns.get(name, [value]), kind))
-        self.size = len(self.parent)
+        self.size = len(columns.get("parent", [-1]))
+        for name, kind in COLUMNS.items():
+            given = columns[name] if name in columns else np.full(self.size, _BLANK[name])
+            setattr(self, name, np.asarray(given, kind))
         self._by_parent = self.parent.argsort(kind="stable")
         self._firsts = np.append(0, np.bincount(self.parent + 1, minlength=self.size + 1)).cumsum()
         self._grown: dict[int, Ints] = {}  # the children of nodes that have gained some
@@ -79,18 +107,17 @@ class Nodes:
     def expand(
         self,
         node: int,
-        ids: Ints,
-        logprobs: Array,
-        logits: Array,
-        total: float,
+        expansion: Expansion,
         eos: Iterable[int],
-        keep: int | Ints = KEPT_CHILDREN,
+        keep: int | Ints,
+        announce: Callable[[list[int]], object],
     ) -> None:
-        """Record a node's allowed `ids`. `logits` less `total` are the raw log-probabilities.
+        """Record what follows a node. `announce` is told of the new tokens before they are stored.
 
         Children are made for the `keep` likeliest or, given an array, for those tokens; and always
         for an end token. The others are summed into the remainder.
         """
+        ids, logprobs, logits, total, overrule, ending = expansion
         is_open = logprobs > -np.inf
         is_open[ids.searchsorted(_among(ids, self.token[self.children(node)]))] = False
         eos = _among(ids, np.array(list(eos), np.intp))
@@ -98,27 +125,42 @@ class Nodes:
         places = ids.searchsorted(np.union1d(wanted, eos) if len(eos) else wanted)
         places = places[is_open[places]]
         is_open[places] = False
-        tokens = ids[places]
-        self.others[node] = count = np.count_nonzero(is_open)
-        self.rest[node] = log_sum(logprobs[is_open]) if count else -np.inf
-        new = self._append(len(tokens))
+        tokens, others = ids[places], np.count_nonzero(is_open)
+        announce(tokens.tolist())
+
+        new = self._spare(len(tokens))  # past `size`, so nothing sees these yet
+        for name in "bound", "rest", "others", "first", "wanted", "reason":
+            getattr(self, name)[new] = _BLANK[name]
         self.parent[new], self.token[new], self.logprob[new] = node, tokens, logprobs[places]
         self.score[new] = scores = logits[tokens].astype(np.float64)
         self.raw_logprob[new] = scores - total
-        self.bound[new], self.rest[new] = 0, -np.inf
-        self.others[new] = (
-            np.where(np.isin(tokens, eos), END, UNEXPLORED) if len(eos) else UNEXPLORED
-        )
-        self._grown[node] = np.append(self.children(node), np.arange(new.start, new.stop))
-        self._stale.add(node)
+        if len(eos):
+            ends = new.start + np.isin(tokens, eos).nonzero()[0]
+            self.others[ends], self.reason[ends] = END, reason_code(ending)
+        children = np.append(self.children(node), np.arange(new.start, new.stop))
+        rest = log_sum(logprobs[is_open]) if others else -np.inf
+        if self.others[node] == UNEXPLORED and len(logits):
+            reason, token = overrule or (None, None)
+            self.first[node], self.reason[node] = logits.argmax(), reason_code(reason)
+            self.wanted[node] = NO_TOKEN if token is None else token
 
-    def _append(self, count: int) -> slice:
-        new = slice(self.size, self.size + count)
-        self.size += count
-        if self.size > len(self.parent):
+        def link() -> None:
+            self.others[node], self.rest[node], self.size = others, rest, new.stop
+            self._grown[node] = children
+            self._stale.add(node)
+
+        whole(link)
+
+    def _spare(self, count: int) -> slice:
+        stop = self.size + count
+        if len(self.reason) < stop:  # the last column to grow
             for name in COLUMNS:
-                setattr(self, name, np.resize(getattr(self, name), self.size + self.size // 4 + 64))
-        return new
+                setattr(self, name, np.resize(getattr(self, name), stop + stop // 4 + 64))
+        return slice(self.size, stop)
+
+    def overrule(self, node: int) -> Overrule | None:
+        code, wanted = self.reason[node], int(self.wanted[node])
+        return Overrule(REASONS[code], None if wanted == NO_TOKEN else wanted) if code else None
 
     def shares(self, node: int, bounds: Array | None) -> Array:
         """The log-weight of each child, times its entry in `bounds`, and then the remainder."""
@@ -141,13 +183,14 @@ class Nodes:
         heapq.heapify(queue)
         done = []
         while queue:
-            self._stale.remove(node := -heapq.heappop(queue))
+            node = -heapq.heappop(queue)
             total = log_sum(self.shares(node, self.bound[self.children(node)]))
             self.bound[node] = min(self.bound[node], total)
             done.append(node)
             if node and (parent := int(self.parent[node])) not in self._stale:
                 self._stale.add(parent)
                 heapq.heappush(queue, -parent)
+            self._stale.remove(node)  # last, so that an interrupt leaves it to be done again
         return done
 
     def along_paths(self, values: Array) -> Array:
@@ -168,6 +211,10 @@ class Nodes:
         with np.errstate(divide="ignore"):
             sums: Array = (tops + np.log(totals + np.exp(self.rest[nodes] - tops))).clip(max=0)
         return sums
+
+
+def reason_code(reason: str | None) -> int:
+    return 0 if reason in (None, "stop") else REASONS.index(reason)
 
 
 def _among(ids: Ints, tokens: Array) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from constrained.automaton.arrays import Array, Ints, grouped
+from constrained.arrays import Array, Ints, grouped
 from constrained.errors import TrieError
 from constrained.trie.nodes import UNEXPLORED, Nodes
 
@@ -30,8 +30,14 @@ def pruned(nodes: Nodes, size: int) -> Nodes:
     likelihood = nodes.along_paths(columns["logprob"].clip(max=0) - 1e-9)  # parents come first
     ranked = expanded[np.argsort(-likelihood[expanded], kind="stable")]
     costs = np.bincount(parent[1:], minlength=nodes.size)[ranked].cumsum()
-    is_dropped = np.zeros(nodes.size, bool)
-    is_dropped[ranked[costs >= size]] = True
+    return without(nodes, ranked[costs >= size])
+
+
+def without(nodes: Nodes, forgotten: Ints | list[int]) -> Nodes:
+    """With some nodes unexplored again, and all that was below them gone."""
+    columns = nodes.columns()
+    parent, is_dropped = columns["parent"], np.zeros(nodes.size, bool)
+    is_dropped[forgotten] = True
     is_kept = nodes.along_paths(is_dropped[parent].astype(np.intp)) == 0
     columns |= {
         "parent": np.append(-1, (is_kept.cumsum() - 1)[parent[1:]]),
@@ -70,6 +76,6 @@ def merged(first: Nodes, second: Nodes) -> Nodes:
     columns["rest"][parents] += np.where(columns["others"][parents] > 0, left, -np.inf)
 
     is_theirs = ~is_new & (theirs["others"] >= 0) & (columns["others"][places] == UNEXPLORED)
-    for name in "others", "rest":
+    for name in "others", "rest", "first", "wanted", "reason":
         columns[name][places[is_theirs]] = theirs[name][is_theirs]
     return with_fresh_bounds(columns)

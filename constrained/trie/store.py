@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from constrained.automaton.arrays import Array, Ints
-from constrained.automaton.result import Result
+from constrained.arrays import Array, Ints
+from constrained.automaton.result import Overrule, Result, ResultBuilder
+from constrained.automaton.state import State
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import TrieError
 from constrained.sampling.weights import weights
 from constrained.trie.file import Header
-from constrained.trie.nodes import END, Nodes
+from constrained.trie.nodes import END, REASONS, Expansion, Nodes
+
+_UNKNOWN_TEXT = "\ufffd".encode()
 
 
 @dataclass(eq=False)
@@ -26,34 +29,46 @@ class Store:
     vocabulary: Vocabulary | None = None
     checked: Any = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"checked": None}
+
     def use(self, vocabulary: Vocabulary) -> None:
         """Take the tokens' text from a vocabulary, for the nodes so far and those to come."""
         header = self.header
         self.vocabulary, header.eos = vocabulary, vocabulary.eos
         if header.pieces is None:
             tokens = set(self.nodes.token[1 : self.nodes.size].tolist())
-            header.pieces = {token: vocabulary.spelling(token) for token in tokens}
             header.strips_space = vocabulary.strips_space
+            header.pieces = {token: vocabulary.spelling(token) for token in tokens}
 
-    def expand(
-        self, node: int, ids: Ints, logprobs: Array, logits: Array, total: float, keep: Ints | None
-    ) -> None:
-        nodes, pieces, first = self.nodes, self.header.pieces, self.nodes.size
-        if pieces is not None and not self.vocabulary:
+    def expand(self, node: int, expansion: Expansion, keep: Ints | None = None) -> None:
+        pieces, vocabulary = self.header.pieces, self.vocabulary
+        if pieces is not None and not vocabulary:
             raise TrieError("to expand a loaded trie, give Trie.load the vocabulary")
-        wanted = (self.keep or len(ids) + 1) if keep is None else keep
-        nodes.expand(node, ids, logprobs, logits, total, self.header.eos, wanted)
-        if pieces is not None and self.vocabulary:
-            spell = self.vocabulary.spelling
-            pieces.update((t, spell(t)) for t in nodes.token[first : nodes.size].tolist())
 
-    def result(self, leaf: int) -> Result:
-        path, header = self.nodes.path(leaf), self.header
-        tokens = self.nodes.token[path].tolist()
-        pieces = [header.pieces[token] for token in tokens] if header.pieces else []
-        if header.strips_space:
-            pieces[0] = pieces[0].removeprefix(b" ")
-        return Result(tokens, pieces, "stop", {}, self.nodes.raw_logprob[path].tolist())
+        def spell(tokens: list[int]) -> None:
+            if expansion.overrule and expansion.overrule.wanted is not None:
+                tokens.append(expansion.overrule.wanted)
+            if pieces is not None and vocabulary:
+                pieces.update((token, vocabulary.spelling(token)) for token in tokens)
+
+        wanted = (self.keep or len(expansion.ids) + 1) if keep is None else keep
+        self.nodes.expand(node, expansion, self.header.eos, wanted, spell)
+
+    def result(self, leaf: int, budgeted: State | None = None) -> Result:
+        """The trie knows only certain limits. A `budgeted` first state adds its own verdicts."""
+        nodes, pieces, state = self.nodes, self.header.pieces, budgeted
+        spelling = (lambda token: pieces.get(token, _UNKNOWN_TEXT)) if pieces else None
+        builder, path = ResultBuilder(spelling, self.header.strips_space), nodes.path(leaf)
+        steps = [0, *path], nodes.token[path].tolist(), nodes.raw_logprob[path].tolist()
+        for node, token, logprob in zip(*steps, strict=False):
+            overrule = nodes.overrule(node)
+            if state:
+                if (first := int(nodes.first[node])) >= 0 and state.why_not(first) == "budget":
+                    overrule = Overrule("budget")
+                state = state.advance(token)
+            builder.append(token, logprob, overrule)
+        return builder.finish(REASONS[nodes.reason[leaf]] or "stop")
 
     def found(self) -> tuple[Ints, Array]:
         """The end nodes, and their sentences' log-probabilities after the transforms."""

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import orjson
 
+from constrained.arrays import log_sum
 from constrained.automaton.result import Result
 from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError, TrieError, whole_number
 from constrained.files import read_bytes, replacing
-from constrained.sampling.weights import log_sum
 from constrained.trie import file, gad
 from constrained.trie.node import TrieNode
 from constrained.trie.nodes import KEPT_CHILDREN, UNEXPLORED
@@ -137,12 +137,12 @@ class Trie:
             if nodes.others[0] == UNEXPLORED:
                 header = replace(other.header, pieces=other.header.pieces and {})
             if header.task.keys() != other.header.task.keys():
-                raise TrieError("only one of the tries says which task it is of: sample from both")
+                raise TrieError("one trie says less about its task than another: sample from both")
             nodes, ours, theirs = merged(nodes, other.nodes), header.pieces, other.header.pieces
             header = replace(
                 header, pieces=None if ours is None or theirs is None else ours | theirs
             )
-        self.store.nodes, self.store.header, self.store.checked = nodes, header, None
+        vars(self.store).update(nodes=nodes, header=header, checked=None)  # in one step
         return self
 
     def json(self, format: str = "constrained") -> str:
@@ -175,7 +175,7 @@ class Trie:
             raise TrieError(f"the field {error} is missing") from None
         except TrieError:
             raise
-        except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        except (TypeError, ValueError, AttributeError, OverflowError, IndexError) as error:
             raise TrieError(f"a field has the wrong type: {error}") from None
         if vocabulary is not None:
             trie.store.header.check_task({"vocabulary": vocabulary.fingerprint})

@@ -1,0 +1,234 @@
+"""Turns one pass's block of logits into tokens that the automaton allows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+
+from constrained.arrays import Array, log_sum
+from constrained.automaton.logits import Logits, on_host
+from constrained.automaton.result import Overrule
+from constrained.automaton.state import State
+from constrained.boxes.lattice import END, Lattice
+from constrained.boxes.slots import Slots
+from constrained.errors import InputError, real_number, whole_number
+from constrained.sampling.sampler import Sampler
+from constrained.sampling.settings import Sampling
+from constrained.sampling.weights import LOG_HALF, largest, normaliser
+
+_IMPOSSIBLE = -1e9  # stands in for -inf, so that some valid block is always the best
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """When a slot is uncertain, judged before temperature. The defaults are the official rule.
+
+    Its best token has less than `probability` and, if it is a coordinate, the coordinates among
+    its `top` tokens and the one chosen lie more than `span` apart.
+    """
+
+    probability: float = 0.9
+    span: float = 60
+    top: int = 4
+
+    def __post_init__(self) -> None:
+        real_number("probability", self.probability, 0, 1)
+        real_number("span", self.span, 0, math.inf)
+        whole_number("top", self.top, 2)
+
+
+@dataclass(frozen=True)
+class Block:
+    """`tokens` hold no padding, and `state` is the one after them.
+
+    If `uncertain`, they stop before the first uncertain slot: go on token by token from there.
+    `logprobs` are unmasked, and `overruled` is as in a Result.
+    """
+
+    tokens: list[int]
+    state: State
+    uncertain: bool
+    kind: str
+    logprobs: list[float]
+    overrules: dict[int, Overrule]
+
+    @property
+    def overruled(self) -> dict[int, str]:
+        return {slot: overrule.reason for slot, overrule in self.overrules.items()}
+
+
+class BlockDecoder:
+    """For the states of one automaton. Without `doubt`, no block is uncertain."""
+
+    def __init__(
+        self,
+        state: State,
+        padding: int,
+        sampler: Sampler,
+        doubt: Doubt | None,
+        draw_coordinates: bool = True,
+    ) -> None:
+        self._draws_coordinates = draw_coordinates and bool(sampler.sampling.temperature)
+        self._padding, self._sampler, self._doubt = padding, sampler, doubt
+        self._vocabulary = vocabulary = state.vocabulary
+        self.stops = {vocabulary.special.get(text, -1) for text in state.parts.block_ends}
+        self._kinds = dict(enumerate(["text", *(name for name, _ in state.parts.kinds)]))
+
+    def draft(self, state: State, logits: Array) -> list[int]:
+        """The greedy way to fill the later slots of a block."""
+        slots = Slots(list(logits), list(map(normaliser, logits)), _IMPOSSIBLE)
+        found = len(logits) and Lattice(state, slots, self.stops, self._padding).block(None)
+        return found[0] if found else []
+
+    def decode(self, state: State, logits: Array, history: Sequence[int] = ()) -> Block:
+        raw = self._slots(list(logits), list(map(normaliser, logits)), _IMPOSSIBLE)
+        tokens, kind = self._choose(state, logits, raw, history)
+        states = [state, *state.valid_prefix(tokens)]
+        overruled = {
+            slot: reason
+            for slot, token in enumerate(tokens)
+            if raw.logprob(slot, token) < LOG_HALF
+            and (reason := states[slot].overrule(raw.rows[slot]))
+        }
+        doubted = [slot for slot in overruled if states[slot].mask().count > 1]
+        if not self._sampler.sampling.temperature or self._is_likeliest(kind):
+            doubted += self._check_first_choices(state, raw, tokens, overruled)
+        if self._doubt:
+            doubted += (
+                slot
+                for slot, before in enumerate(states[:-1])
+                if self._is_uncertain(before, raw, slot, tokens[slot], kind == "label")
+            )
+        length = min(doubted, default=len(tokens)) if self._doubt else len(tokens)
+        return Block(
+            tokens[:length],
+            states[length],
+            length < len(tokens),
+            kind,
+            [raw.logprob(slot, token) for slot, token in enumerate(tokens[:length])],
+            {slot: reason for slot, reason in overruled.items() if slot < length},
+        )
+
+    def _is_likeliest(self, kind: str) -> bool:
+        """Whether a block of a kind that was drawn still takes its likeliest coordinates."""
+        return kind in ("box", "point") and not self._draws_coordinates
+
+    def _slots(self, rows: list[Array], totals: list[float], floor: float) -> Slots:
+        """Padding in the first slot counts towards the end."""
+        first, eos = rows[0].copy(), self._vocabulary.eos[0]
+        first[eos], first[self._padding] = np.logaddexp(first[eos], first[self._padding]), -np.inf
+        return Slots([first, *rows[1:]], totals, floor)
+
+    def _choose(
+        self, state: State, logits: Array, raw: Slots, history: Sequence[int]
+    ) -> tuple[list[int], str]:
+        sampler = self._sampler
+        if sampler.sampling.mirostat:
+            raise InputError("Mirostat adapts after every token, so it cannot draw a block")
+        random = sampler.random if sampler.sampling.temperature else None
+        for filters in True, False:  # the filters give way if they leave no valid block
+            slots = raw
+            if sampler.transforms if random else sampler.adjusts:
+                slots = self._transformed(logits, history, filters)
+            if found := Lattice(state, slots, self.stops, self._padding).block(random):
+                tokens, kind = found[0], "end" if found[1] == END else self._kinds[found[1]]
+                if random and self._is_likeliest(kind):
+                    tokens = Lattice(state, raw, self.stops, self._padding).best(found[1])
+                return tokens, kind
+        raise AssertionError("every state has a valid block")
+
+    def _transformed(self, logits: Array, history: Sequence[int], filters: bool) -> Slots:
+        sampler, everything = self._sampler, self._vocabulary.all_ids
+        if sampler.sampling.temperature:
+            pairs = [
+                sampler.transformed_row(r, everything, history, filters=filters) for r in logits
+            ]
+            rows, totals = map(list, zip(*pairs, strict=True))
+        else:
+            rows = [sampler.adjust(row, everything, history) for row in logits]
+            totals = list(map(log_sum, rows))
+        return self._slots(rows, totals, -math.inf if filters else _IMPOSSIBLE)
+
+    def _check_first_choices(
+        self, state: State, raw: Slots, tokens: list[int], overruled: dict[int, Overrule]
+    ) -> list[int]:
+        """The best block can mend an inverted box at its near corner, where nothing forbids it.
+
+        So follow the slots' first choices too. Returns the first slot that was changed for them.
+        """
+        firsts = [
+            token if raw.logprob(slot, token) > LOG_HALF else int(raw.rows[slot].argmax())
+            for slot, token in enumerate(tokens)
+        ]
+        states = [state, *state.valid_prefix(firsts)]
+        slot = len(states) - 1
+        if slot == len(tokens) or firsts[0] != tokens[0] or not slot or states[-1].finish_reason:
+            return []
+        if firsts[slot - 1] in self.stops or firsts[:slot] == tokens[:slot]:
+            return []
+        changed = next(i for i in range(slot) if firsts[i] != tokens[i])
+        overruled[changed] = Overrule(states[-1].why_not(firsts[slot]) or "grammar")
+        return [changed]
+
+    def _is_uncertain(
+        self, state: State, raw: Slots, slot: int, token: int, in_label: bool
+    ) -> bool:
+        doubt, row = self._doubt, raw.rows[slot]
+        assert doubt
+        if math.exp(raw.logprob(slot, token)) >= doubt.probability or state.mask().count == 1:
+            return False
+        top = largest(row, doubt.top).tolist()
+        if math.exp(max(raw.logprob(slot, other) for other in top)) >= doubt.probability:
+            return False
+        if state.value_of(token) is None:
+            return in_label and slot > 0
+        plausible = (other for other in (*top, token) if row[other] > -np.inf)
+        values = [value for value in map(state.value_of, plausible) if value is not None]
+        return bool(values) and max(values) - min(values) > doubt.span
+
+
+@overload
+def decode_block(state: State, logits: Logits, **options: Any) -> Block: ...
+@overload
+def decode_block(state: Sequence[State], logits: Logits, **options: Any) -> list[Block]: ...
+def decode_block(  # type: ignore[misc]
+    state: State | Sequence[State],
+    logits: Logits,
+    *,
+    mode: str = "hybrid",
+    sampling: Sampling | None = None,
+    padding: int | None = None,
+    doubt: Doubt | None = None,
+    history: Sequence[int] = (),
+) -> Block | list[Block]:
+    """The valid block that `logits`, one row a slot, ask for. Or one each for a batch of states.
+
+    With `sampling` it is an exact draw from the product of the slots' distributions, restricted
+    to valid blocks. Without, it is the likeliest block of the likeliest kind. `padding` defaults
+    to `<null>`, and `history` is what penalties look at. Mode "fast" never finds it uncertain.
+    """
+    if mode not in ("hybrid", "fast"):
+        raise InputError(f'decode_block takes mode "hybrid" or "fast", not {mode!r}')
+    rows = on_host(logits)
+    states, batch = ([state], rows[None]) if isinstance(state, State) else (state, rows)
+    if batch.ndim != 3 or len(batch) != len(states) or not batch.shape[1]:
+        raise InputError(f"expected logits of [slots, tokens] for each state, not {rows.shape}")
+    sampler, blocks = Sampler(sampling), []
+    for own, block in zip(states, batch, strict=True):
+        size, pad = len(own.vocabulary), own.vocabulary.special.get("<null>")
+        pad = pad if padding is None else padding
+        if pad is None or not 0 <= pad < size:
+            raise InputError("the vocabulary has no <null>: pass a token's id as `padding`")
+        if block.shape[1] != size:
+            raise InputError(
+                f"the logits are {block.shape[1]:,} wide, not the vocabulary's {size:,}"
+            )
+        if own.finish_reason:
+            raise InputError("the answer has already ended")
+        decoder = BlockDecoder(own, pad, sampler, doubt or Doubt() if mode == "hybrid" else None)
+        blocks.append(decoder.decode(own, block.astype(np.float32, copy=False), history))
+    return blocks[0] if isinstance(state, State) else blocks

@@ -1,1 +1,0 @@
-"""The batch loop, and the ways of decoding that run on it."""

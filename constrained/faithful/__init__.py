@@ -1,0 +1,1 @@
+"""Sampling from the model conditioned on a grammar."""

@@ -1,0 +1,87 @@
+"""Whether a trie is of this task: by its fingerprints, or failing those by looking."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import fields
+from hashlib import sha256
+
+import numpy as np
+
+from constrained.engine.scheduler import Task
+from constrained.errors import TrieError
+from constrained.faithful.expander import Expander
+from constrained.grammar.grammar import Grammar
+from constrained.models.model import Model, Prompt
+from constrained.sampling.settings import Sampling
+from constrained.trie.reshaping import ROUNDING, without
+
+Fingerprints = dict[str, str | None]
+
+MASKS = "2"  # raise it when a release gives an unchanged grammar other masks
+AGREEMENT = 0.02  # nats between a trie's log-probabilities and its model's, in full precision
+CLOSE_AGREEMENT = 0.002  # where the trie is known to have been built in full precision too
+CHECKED_NODES = 16
+
+
+def model_fingerprints(model: Model) -> Fingerprints:
+    closer: Fingerprints = getattr(model, "closer_fingerprints", {})
+    return {"model": model.fingerprint, "vocabulary": model.vocabulary.fingerprint, **closer}
+
+
+def fingerprints(
+    prompt: Prompt, grammar: Grammar, max_tokens: int, sampling: Sampling
+) -> Fingerprints:
+    plain, changed = Sampling(), []
+    for name in (setting.name for setting in fields(sampling) if setting.name != "seed"):
+        if (value := getattr(sampling, name)) != getattr(plain, name):
+            value = sorted(value.items()) if name == "logit_bias" else value
+            changed.append(f"{name}={float(value) if np.isscalar(value) else list(value)}")  # type: ignore[arg-type]
+    return {
+        "prompt": sha256(repr(prompt.ids).encode()).hexdigest(),
+        "image": prompt.digest or "none",
+        "grammar": grammar.fingerprint,
+        "budget": str(max_tokens),
+        "transform": ", ".join(changed) or "none",
+    }
+
+
+def adopt(expander: Expander, model: Model, task: Fingerprints) -> Task[None]:
+    """Make a trie that has passed `check_task` this task's, after what checks it still needs."""
+    store = expander.store
+    known = store.header.task
+    if store.nodes.others[0] >= 0:
+        changed = [] if known.get("masks") == MASKS else expander.nodes_with_other_masks()
+        if changed and not known:
+            tokens = store.nodes.token[store.nodes.path(changed[0])].tolist()
+            raise TrieError(
+                f"after the tokens {tokens} the trie allows other tokens than this task does: it "
+                "was built for another grammar or budget"
+            )
+        is_named = all(known.get(name) and task[name] for name in {"model", "weights"} & {*task})
+        if not is_named and not (store.checked and store.checked() is model):
+            yield from _check_logits(expander, model)
+        if changed:  # the grammar is the same, and an earlier release masked it otherwise
+            store.nodes = without(store.nodes, changed)
+    store.header.task = known | {n: v or known.get(n) for n, v in task.items()} | {"masks": MASKS}
+    store.checked = weakref.ref(model)
+    store.use(model.vocabulary)
+
+
+def _check_logits(expander: Expander, model: Model) -> Task[None]:
+    """Ask the model again about the likeliest prefixes."""
+    nodes = expander.store.nodes
+    expanded = (nodes.others[: nodes.size] >= 0).nonzero()[0]
+    likeliest = expanded[np.argsort(-nodes.along_paths(nodes.logprob)[expanded], kind="stable")]
+    yield from expander.visit(filter(expander.is_reachable, likeliest[:CHECKED_NODES].tolist()))
+    tolerance = CLOSE_AGREEMENT if expander.store.header.task.get("model") else AGREEMENT
+    tolerance = ROUNDING if getattr(model, "is_half_precision", False) else tolerance
+    for node, options in expander.options.items():
+        children = nodes.children(node)
+        _, ours, theirs = np.intersect1d(options.ids, nodes.token[children], return_indices=True)
+        gap = np.abs(options.logprobs[ours] - nodes.logprob[children[theirs]]).max(initial=0)
+        if not gap <= tolerance:
+            raise TrieError(
+                f"the trie's log-probabilities differ from the model's by {gap:.2g}: it was built "
+                "for another model, prompt or transform"
+            )

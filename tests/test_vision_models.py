@@ -1,0 +1,149 @@
+"""Grounding models' adapters and processors, on tiny random networks, with a picture."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from conftest import SMOLLM, TAGS
+from scripted import picture
+
+from constrained import Grammar, detect, generate, load_model
+
+TEXT = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3}
+LETTERS = Grammar("start: /[a-z]{4}/")
+
+
+def tokenizer_with(tags, **named):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM, extra_special_tokens=named)
+    tokenizer.add_tokens(tags, special_tokens=True)
+    return tokenizer
+
+
+def check_scores(result, logits):
+    rows = logits[0, -len(result.tokens) - 1 : -1].log_softmax(1)
+    assert result.logprobs == pytest.approx(
+        rows[range(len(rows)), result.tokens].tolist(), abs=2e-3
+    )
+
+
+def masked_attention(query, key, value, q_cu_seqlens, k_cu_seqlens):
+    pictures = torch.bucketize(torch.arange(len(query)), q_cu_seqlens, right=True)
+    scores = torch.einsum("qhc,khc->hqk", query, key) / query.shape[2] ** 0.5
+    shares = scores.masked_fill(pictures[:, None] != pictures, -torch.inf).softmax(2)
+    return torch.einsum("hqk,khc->qhc", shares, value).flatten(1)
+
+
+VL_VISION_ATTENTION_FUNCTIONS = {"sdpa": masked_attention}  # where the adapter looks for it
+
+
+class Block(torch.nn.Linear):
+    attn_implementation = "sdpa"
+
+    def forward(self, patches, ends):
+        parts = super().forward(patches).view(len(patches), 3, 2, 4).unbind(1)
+        attend = VL_VISION_ATTENTION_FUNCTIONS[self.attn_implementation]
+        return attend(*parts, q_cu_seqlens=ends, k_cu_seqlens=ends)
+
+
+class Locator(torch.nn.Module):
+    """Ours, with the attributes that the adapter reads from LocateAnything."""
+
+    def __init__(self, tokenizer):
+        super().__init__()
+        ids = tokenizer.convert_tokens_to_ids
+        text = transformers.Qwen2Config(vocab_size=len(tokenizer), eos_token_id=2, **TEXT)
+        text.null_token_id, text.text_mask_token_id = ids("<null>"), ids("<text_mask>")
+        self.config = SimpleNamespace(
+            model_type="locateanything", text_config=text, image_token_index=ids("<patch>")
+        )
+        self.language_model, self.mlp1 = transformers.Qwen2ForCausalLM(text), torch.nn.Linear(8, 32)
+        blocks = torch.nn.ModuleDict({"blocks": torch.nn.ModuleList([Block(3, 24)])})
+        self.vision_model = torch.nn.ModuleDict({"encoder": blocks})
+
+    def extract_feature(self, pixels, grid):
+        sizes = grid.prod(1)
+        ends = torch.cat([sizes[:1] * 0, sizes.cumsum(0)])
+        return self.vision_model.encoder.blocks[0](pixels, ends).split(sizes.tolist())
+
+
+class LocatorProcessor:
+    image_token = "<patch>"
+
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+
+    def py_apply_chat_template(self, messages, **_):
+        return "".join(part.get("text", "<image-1>") for part in messages[0]["content"])
+
+    def __call__(self, text, images, return_tensors):
+        text = text[0].replace("<image-1>", "<patch>" * 6 + "<null>")
+        pixels = np.concatenate(
+            [np.asarray(image.resize((3, 2))).reshape(6, 3) for image in images]
+        )
+        return {
+            "input_ids": torch.tensor([self.tokenizer.encode(text)]),
+            "pixel_values": torch.tensor(pixels / 99.0 + np.arange(len(pixels))[:, None]).float(),
+            "image_grid_hws": np.array([[2, 3]] * len(images)),
+        }
+
+
+@torch.inference_mode()
+def test_locate_anything(monkeypatch):
+    torch.manual_seed(0)
+    tokenizer = tokenizer_with([*TAGS, "<text_mask>", "<patch>", *(f"<{i}>" for i in range(1001))])
+    model = load_model(official := Locator(tokenizer), tokenizer=LocatorProcessor(tokenizer))
+    prompt = model.encode("Find it.", [picture(10), picture(200)])
+    features = official.extract_feature(prompt.media["pixel_values"], torch.tensor([[2, 3]] * 2))
+    monkeypatch.setitem(VL_VISION_ATTENTION_FUNCTIONS, "sdpa", None)  # which must not be called
+    [result] = generate(model, [prompt], LETTERS, max_tokens=5)
+    ids = torch.tensor([[*prompt.ids, *result.tokens]])
+    embeddings = official.language_model.get_input_embeddings()(ids)
+    embeddings[ids == official.config.image_token_index] = official.mlp1(torch.cat(features))
+    check_scores(result, official.language_model(inputs_embeds=embeddings).logits)
+    assert official.vision_model.encoder.blocks[0].attn_implementation == "sdpa"
+    [found] = detect(model, [picture()], labels=["cat"], max_tokens=30)
+    assert found.text.endswith("</box>")
+
+
+def test_qwen_vl_loads_from_a_folder_with_no_torchvision(tmp_path):
+    tokenizer = tokenizer_with(["<|vision_start|>", "<|image_pad|>", "<|video_pad|>"])
+    start, image, video = range(len(tokenizer) - 3, len(tokenizer))
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3]}
+    config = transformers.Qwen2VLConfig(
+        text_config={"vocab_size": len(tokenizer), "rope_scaling": rope, "eos_token_id": 2, **TEXT},
+        vision_config={"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 32},
+        vision_start_token_id=start,
+        image_token_id=image,
+        video_token_id=video,
+    )
+    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(tmp_path)
+    tokenizer.chat_template = "<|vision_start|><|image_pad|>{{ messages[0].content[1].text }}"
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(
+        '{"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2VLProcessor"}'
+    )
+    model = load_model(tmp_path)
+    prompt = model.encode("Find it.", [picture(size=(90, 60))])
+    [result] = generate(model, [prompt], None, max_tokens=4)
+    own = model.network.generate(**prompt.media, max_new_tokens=4, do_sample=False)
+    assert (result.tokens, prompt.model_size) == (own[0, -4:].tolist(), (84, 56))
+
+
+def test_a_processor_with_no_chat_template_gets_its_picture_tag(smol_model, monkeypatch):
+    texts = []
+
+    class Processor:
+        tokenizer, image_token = smol_model.tokenizer, "<image>"
+
+        def __call__(self, text, **_):
+            texts.extend(text)
+            return {"input_ids": torch.tensor([[1, 2]])}
+
+    monkeypatch.setattr(smol_model, "processor", Processor())
+    monkeypatch.setattr(smol_model, "model_type", "deepseek_ocr2")
+    monkeypatch.setattr("constrained.Engine.run", lambda _, requests: [*requests][:0])
+    detect(smol_model, [picture()], labels=["cat"])
+    assert texts == ["<image>\nLocate <|ref|>cat<|/ref|> in the image."]
