@@ -6,12 +6,14 @@ from argparse import ArgumentParser
 from importlib import import_module
 from pathlib import Path
 
-SUITES = "masks", "grammars", "public", "engine", "tries", "blocks", "scenes", "everyday"
+SUITES = "masks", "schemas", "grammars", "public", "engine", "tries", "blocks", "scenes", "everyday"
 
 parser = ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
 parser.add_argument("--tokenizer", required=True, help="LocateAnything's tokenizer")
 parser.add_argument("--grammars", type=Path, help="an index of public grammars")
+parser.add_argument("--maskbench", type=Path, help="MaskBench's data folder")
+parser.add_argument("--test-suite", type=Path, help="the JSON-Schema-Test-Suite's tests folder")
 parser.add_argument("--official", type=Path, help="your copy of the official generate_utils.py")
 parser.add_argument("--only", default="", help="run the measures whose names hold this")
 options = parser.parse_args()
@@ -24,6 +26,8 @@ if len(options.suites) == 1:
             print(f"\n### {measure.__doc__}\n", flush=True)
             measure(options)
 else:
-    flags = [f"--{k}={v}" for k, v in vars(options).items() if v and k != "suites"]
+    flags = [
+        f"--{k.replace('_', '-')}={v}" for k, v in vars(options).items() if v and k != "suites"
+    ]
     command = [sys.executable, "-m", "benchmarks", *flags]
     sys.exit(max(subprocess.call([*command, suite]) for suite in options.suites or SUITES))

@@ -32,6 +32,13 @@ class Ours:
     def compile(self, grammar):
         return Automaton(Grammar(grammar) if isinstance(grammar, str) else grammar, self.vocabulary)
 
+    def compile_schema(self, schema):
+        return self.compile(Grammar.from_json_schema(schema))
+
+    def allows(self, automaton, tokens):
+        state = automaton.start()
+        return all(token in state.mask() and (state := state.advance(token)) for token in tokens)
+
     def fill(self, automaton, tokens, bits):
         state = automaton.start()
         for token in tokens:
@@ -44,10 +51,10 @@ class Ours:
             state.apply(logits)
             state = state.advance(token)
 
-    def steps(self, automaton, tokens, logits):
+    def steps(self, automaton, tokens, bits):
         state, times = automaton.start(), [perf_counter()]
         for token in tokens:
-            state.apply(logits)
+            state.fill_bitmask(bits)
             state = state.advance(token)
             times.append(perf_counter())
         return np.diff(times)
@@ -88,6 +95,17 @@ class Llguidance(Peer):
             raise ValueError(matcher.get_error())
         return matcher
 
+    def compile_schema(self, schema):
+        return self.compile(llguidance.LLMatcher.grammar_from_json_schema(schema))
+
+    def allows(self, matcher, tokens):
+        fill, arguments, take = self.start(matcher.deep_copy(), bits := bitmask())
+        for token in tokens:
+            fill(*arguments)
+            if not (bits[token >> 5] >> (token & 31) & 1 and take(token)):
+                return False
+        return True
+
     def start(self, matcher, bits):
         matcher.reset()  # unlike a copy, this keeps what its lexer has learned
         return (
@@ -108,6 +126,9 @@ class Xgrammar(Peer):
 
     def compile(self, text):
         return self.compiler.compile_lark(text)
+
+    def compile_schema(self, schema):
+        return self.compiler.compile_json_schema(schema, strict_mode=False)
 
     def start(self, compiled, bits):
         matcher = xgrammar.GrammarMatcher(compiled)
@@ -133,6 +154,10 @@ class Glrmask(Peer):
 
     def compile(self, text):
         return glrmask.Grammar.from_lark(text).compile(self.vocabulary, mask_strategy=self.strategy)
+
+    def compile_schema(self, schema):
+        grammar = glrmask.Grammar.from_json_schema(schema)
+        return grammar.compile(self.vocabulary, mask_strategy=self.strategy)
 
     def start(self, constraint, bits):
         state = constraint.start()

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from constrained.automaton.automaton import Automaton
     from constrained.automaton.result import Result
     from constrained.automaton.state import State
-    from constrained.automaton.vocabulary import Vocabulary
     from constrained.boxes.blocks import Block, Doubt, decode_block
     from constrained.boxes.detections import Detections
     from constrained.boxes.language import box_grammar
@@ -43,12 +42,13 @@ if TYPE_CHECKING:
     from constrained.trie.node import TrieNode
     from constrained.trie.plot import plot_trie
     from constrained.trie.trie import Trie
+    from constrained.vocabulary.vocabulary import Vocabulary
 
 _HOMES = {
     "Automaton": "automaton.automaton",
     "Result": "automaton.result",
     "State": "automaton.state",
-    "Vocabulary": "automaton.vocabulary",
+    "Vocabulary": "vocabulary.vocabulary",
     "Detections": "boxes.detections",
     "detect": "labelling.detector",
     "export": "labelling.exports",

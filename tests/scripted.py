@@ -1,5 +1,7 @@
 """Models that try to say a given text, and pictures to show them."""
 
+from functools import cache
+
 import numpy as np
 from conftest import SINGLE, box
 from PIL import Image
@@ -9,6 +11,7 @@ from constrained import BlockShape, FunctionModel
 EOS, NULL = SINGLE.eos[0], SINGLE.special["<null>"]
 STOPS = {SINGLE.special["</ref>"], SINGLE.special["</box>"], EOS}
 START = SINGLE.special["<null>"]  # stands between the prompt and the answer
+_encode = cache(SINGLE.encode)
 
 
 class Scripted(FunctionModel):
@@ -31,7 +34,7 @@ class Scripted(FunctionModel):
     def _ahead(self, prefix, script):
         at = prefix.index(START)
         text = script if isinstance(script, str) else script(prefix[0], SINGLE.decode(prefix[1:at]))
-        return [*SINGLE.encode(text)[len(prefix) - at - 1 :], EOS]
+        return [*_encode(text)[len(prefix) - at - 1 :], EOS]
 
     def _rows(self, prefixes):
         return peaks([self._ahead(prefix, self.scripts[0])[0] for prefix in prefixes])
@@ -43,6 +46,13 @@ class Scripted(FunctionModel):
             length = 1 + next(i for i, token in enumerate(ahead) if token in STOPS)
             blocks.append(peaks((ahead[:length] + [NULL] * 6)[:6]))
         return np.array(blocks)
+
+
+class Yielding(Scripted):
+    """Where its script is forbidden, it would rather end."""
+
+    def _rows(self, prefixes):
+        return super()._rows(prefixes) + peaks([EOS]) / 12
 
 
 def peaks(tokens):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from conftest import box
 from PIL import Image
-from scripted import Scripted, by_shade, picture
+from scripted import Scripted, Yielding, by_shade, picture
 
 from constrained import (
     BudgetError,
@@ -40,7 +40,7 @@ def test_a_box_with_no_label_is_a_problem_if_several_were_asked_for():
 
 
 def test_a_runaway_keeps_one_box():
-    [found] = detect(Scripted(box(1, 2, 300, 400) * 10), [picture()], labels=["cat"])
+    [found] = detect(Yielding(box(1, 2, 300, 400) * 10), [picture()], labels=["cat"])
     assert len(found) == 1
     assert {problem.kind for problem in found.problems} == {"runaway"}
 

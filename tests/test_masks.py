@@ -89,7 +89,7 @@ def compare_with_lark(seed, patterns):
     at_most = lark_accepts(text)
     at_least = lark_accepts(text, "dynamic") if patterns is not PATTERNS else at_most
     try:
-        automaton = Automaton(Grammar(text), SMALL)
+        automaton = Automaton(Grammar(text, lexer="dynamic_complete"), SMALL)
     except GrammarError:
         assert not any(map(at_least, TEXTS[:121])), text
         return
@@ -232,7 +232,7 @@ def test_only_valid_utf8_is_allowed():
 )
 def test_repetition_returns_to_the_same_mask_and_state(text, unit):
     early = after(on_bytes(text).start(), unit * 3)
-    assert after(early, unit * 400)._node is early._node
+    assert after(early, unit * 400).position is early.position
 
 
 def test_deep_nesting():

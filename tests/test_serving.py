@@ -3,7 +3,7 @@ import pytest
 from reference import BYTES
 
 from constrained import InputError
-from constrained.integrations.serving import Slots, grammar_for
+from constrained.integrations.serving import RequestStates, grammar_for
 
 
 def allowed(slots, slot, draft=b""):
@@ -13,7 +13,7 @@ def allowed(slots, slot, draft=b""):
 
 
 def test_slots_follow_commits_and_drafts_and_are_reused():
-    slots = Slots(BYTES)
+    slots = RequestStates(BYTES)
     assert slots.open(3, {"regex": "ab?c"}, 10)
     assert allowed(slots, 3, b"a") == list(b"bc")
     assert allowed(slots, 3, b"x") == list(BYTES.eos)
@@ -25,14 +25,14 @@ def test_slots_follow_commits_and_drafts_and_are_reused():
 
 
 def test_a_request_that_cannot_start_ends_at_once(caplog):
-    slots = Slots(BYTES)
+    slots = RequestStates(BYTES)
     slots.open(0, '{"format": "qwen_vl", "allow_absent": false}', 2)
     assert allowed(slots, 0) == list(BYTES.eos)
     assert "too small" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("wish", "message"),
+    ("spec", "message"),
     [
         ({"lark": "start: a"}, "line 1"),
         ({"lark": "%import .secret.X\nstart: X"}, "Lark's own libraries"),
@@ -43,11 +43,11 @@ def test_a_request_that_cannot_start_ends_at_once(caplog):
         ("[", "bad constrained argument"),
     ],
 )
-def test_bad_requests_are_refused_before_they_run(wish, message):
+def test_bad_requests_are_refused_before_they_run(spec, message):
     with pytest.raises(InputError, match=message):
-        grammar_for(wish)
+        grammar_for(spec)
 
 
 def test_each_notation():
     lark = {"lark": "%import common.INT\nstart: INT"}
-    assert all(grammar_for(wish).accepts("12") for wish in (lark, {"gbnf": "root ::= [0-9]+"}))
+    assert all(grammar_for(spec).accepts("12") for spec in (lark, {"gbnf": "root ::= [0-9]+"}))

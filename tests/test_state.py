@@ -9,9 +9,8 @@ from conftest import SINGLE, SPELLED
 from reference import advancing, after, on_bytes, random_walk
 
 from constrained import Automaton, BudgetError, Grammar, InputError, TokenRejected, box_grammar
-from constrained.automaton import graph, lexicon, mask
 from constrained.boxes.formats import GRAMMARS
-from constrained.grammar import scanner
+from constrained.vocabulary import memory
 
 JSON = Grammar.from_file(GRAMMARS / "json.lark")
 # A range, a few ids, all but a few, and about half.
@@ -93,10 +92,7 @@ def masks_along_a_walk(automaton, seed):
 def test_threads_and_full_caches_change_no_mask(monkeypatch, grammar):
     alone = Automaton(grammar, SPELLED)
     expected = [masks_along_a_walk(alone, seed) for seed in range(8)]
-    monkeypatch.setattr(graph, "MAX_ENTRIES", 300)
-    monkeypatch.setattr(lexicon, "MAX_BYTES", 200_000)
-    monkeypatch.setattr(mask, "MAX_FORM_BYTES", 5000)
-    monkeypatch.setattr(scanner, "MAX_STATES", 50)
+    monkeypatch.setattr(memory, "MAX_BYTES", 300_000)
     shared = Automaton(grammar, SPELLED)
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda seed: masks_along_a_walk(shared, seed), range(8))) == expected

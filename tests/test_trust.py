@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from conftest import SINGLE, box
-from scripted import EOS, START, Scripted, peaks, picture
+from scripted import EOS, START, Scripted, Yielding, peaks, picture
 
 from constrained import (
     FunctionModel,
@@ -33,8 +33,8 @@ def kinds(found):
     return [problem.kind for problem in found.problems]
 
 
-def detected(script, **settings):
-    return detect(Scripted(script), [picture(size=(1000, 1000))], **settings)[0]
+def detected(script, kind=Scripted, **settings):
+    return detect(kind(script), [picture(size=(1000, 1000))], **settings)[0]
 
 
 def stubborn(script):
@@ -169,9 +169,14 @@ def test_a_sample_that_the_budget_ended_says_so():
 
 @pytest.mark.parametrize("cycle", [[A], [A, B], [A, B, C]])
 def test_a_cycle_stops_and_keeps_each_box_once(cycle):
-    found = detected(ref("chair") + "".join(cycle) * 40, labels=["chair"])
+    found = detected(ref("chair") + "".join(cycle) * 40, Yielding, labels=["chair"])
     assert (len(found), set(kinds(found)), found.incomplete) == (len(cycle), {"runaway"}, None)
     assert found.text.count("<box>") < 20
+
+
+def test_a_label_cannot_run_on():
+    found = detected("<ref>" + "cat " * 100, labels=["cat"], max_tokens=200)
+    assert len(found.text.partition("</ref>")[0]) < 80
 
 
 def queue(count, step=25):
@@ -192,7 +197,7 @@ def test_a_crowd_stays_whole(count):
 
 def test_a_creeping_box_stops_at_a_limit_that_can_be_set():
     script = ref("wire") + "".join(box(*place) for place in queue(46, 3))
-    assert len(detected(script, labels=["wire"])) == len(parse_boxes(script)) == 1
+    assert len(detected(script, Yielding, labels=["wire"])) == len(parse_boxes(script)) == 1
     assert len(detected(script, max_chain=50)) == 46
 
 

@@ -1,161 +1,132 @@
-"""How many tokens it takes to finish. No number at all means a dead end.
+"""What it takes to finish the text. No cost at all means a dead end.
 
-A terminal can leave demands on the text after it, so a cost is kept per boundary left behind.
+A terminal can leave demands on the text after it, so a cost is kept for each way to exit.
 """
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator
 
-from constrained.errors import GrammarError
 from constrained.grammar.parser import END_OF_TEXT, UNKNOWN, Column, Continuation, Item, Parser
-from constrained.grammar.rules import Dot
-from constrained.grammar.scanner import FREE, Boundary
+from constrained.grammar.patterns import FREE, Boundary
+from constrained.grammar.rules import Dot, Rule, Symbol
+from constrained.vocabulary.equations import Equations, Exit, Exits, chain, lower
 
-Exits = dict[Boundary, int]
-Key = TypeVar("Key", bound=Hashable)
-
-
-def lower(best: Exits, exits: Exits, extra: int = 0) -> None:
-    for boundary, cost in exits.items():
-        if boundary not in best or cost + extra < best[boundary]:
-            best[boundary] = cost + extra
+Below = Callable[[tuple[Continuation, Exit]], Exits]
+Ahead = Callable[[tuple[Dot, Exit]], Exits]
 
 
-def chain(first: Exits, then: Callable[[Boundary], Exits]) -> Exits:
-    best: Exits = {}
-    for boundary, cost in first.items():
-        lower(best, then(boundary), cost)
-    return best
-
-
-class Equations(Generic[Key]):
-    """Solves `equation(key, get)` for the keys that a question needs, without recursion."""
-
-    def __init__(
-        self, equation: Callable[[Key, Callable[[Key], Exits]], Exits], limit: int, subject: str
-    ) -> None:
-        self._equation, self._limit, self._subject = equation, limit, subject
-        self.known: dict[Key, Exits] = {}
-
-    def __call__(self, root: Key) -> Exits:
-        result = self.known.get(root)
-        return self._solve(root) if result is None else result
-
-    def _solve(self, root: Key) -> Exits:
-        values: dict[Key, Exits] = {root: {}}
-        readers: dict[Key, dict[Key, None]] = {root: {}}
-        queue, queued = deque([root]), {root}
-
-        def get(other: Key) -> Exits:
-            if other in self.known:
-                return self.known[other]
-            if other not in values:
-                values[other], readers[other] = {}, {}
-                queue.append(other)
-                queued.add(other)
-            readers[other][key] = None
-            return values[other]
-
-        while queue:  # new keys go first and revisits last, so that a key is seldom done twice
-            if len(values) > self._limit:
-                raise GrammarError(f"{self._subject} needs over {self._limit:,} states")
-            queued.remove(key := queue.pop())
-            if (value := self._equation(key, get)) != values[key]:
-                values[key] = value
-                queue.extendleft(reader for reader in readers[key] if reader not in queued)
-                queued.update(readers[key])
-        self.known.update(values)
-        return values[root]
-
-
-class RuleCosts:
+class CompletionCosts:
     """Costs from places in the rules, given each terminal's.
 
     Where the choice is between `firm` terminals, the dearest counts: a budget must not make it.
+    With a `guide`, a token spans two terminals only on the ways that are cheapest to the guide.
+    That keeps the search small in a large grammar.
     """
 
     def __init__(
         self,
         parser: Parser,
-        terminal: Callable[[str, Boundary], Exits],
+        terminal: Callable[[Symbol, Exit], Exits],
         ignored: Collection[str],
-        firm: Collection[str],
+        firm: Collection[Symbol],
+        guide: CompletionCosts | None = None,
     ) -> None:
         self._parser, self._terminal, self._ignored, self._firm = parser, terminal, ignored, firm
-        self._dot = Equations(self._to_end_of_rule, 500_000, "the grammar")
-        self._stack = Equations(self._to_end_of_stack, 5_000_000, "the text's nesting")
-        self._columns: dict[tuple[Column, Boundary], Exits] = {}
+        self._guide = guide
+        self._dot = Equations(self._to_end_of_rule, "the grammar", 500_000)
+        self._stack = Equations(self._to_end_of_stack, "the text's nesting", 5_000_000)
+        self._columns: dict[tuple[Column, Exit], Exits] = {}
+        self._cheapest: dict[tuple[Dot, Boundary], set[Symbol | Rule]] = {}
 
-    def column(self, column: Column, boundary: Boundary) -> Exits:
+    def column(self, column: Column, exit: Exit) -> Exits:
         """To the end of the text, or of the rule above UNKNOWN."""
-        best = self._columns.get((column, boundary))
+        best = self._columns.get((column, exit))
         if best is None:
-            best = self._items(column.items, boundary, self._stack)
+            best = self._items(column.items, exit, self._stack)
             if column.outermost:
-                lower(best, self.below(column.outermost, boundary))
-            self._columns[column, boundary] = best
+                lower(best, self.below(column.outermost, exit))
+            self._columns[column, exit] = best
         return best
 
-    def below(self, continuation: Continuation, boundary: Boundary) -> Exits:
-        return self._stack((continuation, boundary))
+    def below(self, continuation: Continuation, exit: Exit) -> Exits:
+        return self._stack((continuation, exit))
 
-    def _items(
-        self,
-        items: Iterable[Item],
-        boundary: Boundary,
-        get: Callable[[tuple[Continuation, Boundary]], Exits],
-    ) -> Exits:
+    def _items(self, items: Iterable[Item], exit: Exit, get: Below) -> Exits:
         best: Exits = {}
         for dot, continuation in items:
-            for after, cost in self._dot((dot, boundary)).items():
+            for after, cost in self._dot((dot, exit)).items():
                 lower(best, get((continuation, after)), cost)
+        self._parser.work += len(best)
         return best
 
-    def _skips(self, boundary: Boundary) -> Iterable[tuple[Boundary, int]]:
+    def _skips(self, exit: Exit) -> Iterator[tuple[Exit, int]]:
         # Ignored text is of use only to get past a boundary's demands.
-        for name in self._ignored if boundary is not FREE else ():
-            yield from self._terminal(name, boundary).items()
+        for name in self._ignored if _boundary(exit) is not FREE else ():
+            yield from self._terminal(name, exit).items()
 
-    def _to_end_of_stack(
-        self,
-        key: tuple[Continuation, Boundary],
-        get: Callable[[tuple[Continuation, Boundary]], Exits],
-    ) -> Exits:
-        continuation, boundary = key
+    def _to_end_of_stack(self, key: tuple[Continuation, Exit], get: Below) -> Exits:
+        continuation, exit = key
         if continuation is UNKNOWN:
-            return {boundary: 0}
+            return {exit: 0}
         if continuation is not END_OF_TEXT:
-            return self._items(self._parser.returns(continuation), boundary, get)
-        if boundary.can_end_text:
+            return self._items(self._parser.returns(continuation), exit, get)
+        if isinstance(exit, Boundary) and exit.can_end_text:
             return {FREE: 0}
         best: Exits = {}
-        for after, cost in self._skips(boundary):
+        for after, cost in self._skips(exit):
             lower(best, get((continuation, after)), cost)
         return best
 
-    def _to_end_of_rule(
-        self, key: tuple[Dot, Boundary], get: Callable[[tuple[Dot, Boundary]], Exits]
-    ) -> Exits:
-        dot, boundary = key
-        best: Exits = {boundary: 0} if dot.is_final else {}
-        if dot.is_final and boundary is FREE:
+    def _to_end_of_rule(self, key: tuple[Dot, Exit], get: Ahead) -> Exits:
+        dot, exit = key
+        best: Exits = {exit: 0} if dot.is_final else {}
+        if dot.is_final and exit is FREE:
             return best
         firm: list[Exits] = []
-        for name, target in dot.terminals.items():
-            exits = self._terminal(name, boundary)
-            if exits and name in self._firm:
+        for symbol, target, exits in self._edges(dot, exit, get):
+            if exits and symbol in self._firm:
                 firm.append({})
             for after, cost in exits.items():
-                lower(firm[-1] if name in self._firm else best, get((target, after)), cost)
+                lower(firm[-1] if symbol in self._firm else best, get((target, after)), cost)
         if firm:
             shared = set(firm[0]).intersection(*firm)
             lower(best, {after: max(way[after] for way in firm) for after in shared})
-        for rule, target in dot.calls.items():
-            for after, cost in get((rule.start, boundary)).items():
-                lower(best, get((target, after)), cost)
-        for after, cost in self._skips(boundary):
+        for after, cost in self._skips(exit) if dot.takes_ignored else ():
             lower(best, get((dot, after)), cost)
         return best
+
+    def _edges(
+        self, dot: Dot, exit: Exit, get: Ahead
+    ) -> Iterator[tuple[Symbol | Rule, Dot, Exits]]:
+        is_in_token = not isinstance(exit, Boundary)
+        spanned = self._guide.cheapest(dot, _boundary(exit)) if self._guide else None
+        for symbol, target in dot.ways_out:
+            can_span = spanned is None or symbol in spanned
+            if is_in_token and (not can_span or symbol in self._firm):
+                continue
+            if isinstance(symbol, Rule):
+                exits = get((symbol.start, exit))
+            else:
+                exits = self._terminal(symbol, exit)
+            if not can_span:
+                exits = {after: c for after, c in exits.items() if isinstance(after, Boundary)}
+            yield symbol, target, exits
+
+    def cheapest(self, dot: Dot, boundary: Boundary) -> set[Symbol | Rule]:
+        """The terminals and rules with which the cheapest ways from a dot begin."""
+        found = self._cheapest.get((dot, boundary))
+        if found is None:
+            totals = {
+                symbol: min(ways.values())
+                for symbol, target, exits in self._edges(dot, boundary, self._dot)
+                if (ways := chain(exits, lambda after: self._dot((target, after))))  # noqa: B023
+            }
+            least = min(totals.values(), default=0)
+            found = self._cheapest[dot, boundary] = {s for s in totals if totals[s] <= least + 1}
+        return found
+
+
+def _boundary(exit: Exit) -> Boundary:
+    boundary: Boundary = exit if isinstance(exit, Boundary) else exit[0]
+    return boundary

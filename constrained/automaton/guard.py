@@ -1,4 +1,8 @@
-"""Rules that a grammar cannot state, such as x2 > x1, kept beside the parser's state."""
+"""The hook for rules that a grammar cannot state, such as one number exceeding another.
+
+A guard is told "this named terminal ended with this value", and answers with limits: "this
+terminal may take only these values".
+"""
 
 from __future__ import annotations
 
@@ -49,18 +53,11 @@ class Parts:
     `numbers` have few enough strings to list, and reach the guard as integers. A budget never
     chooses a number's value, and never chooses between terminals that are `firm`. The guard
     promises never to forbid the `ever_open` outright, which saves asking it.
-
-    The rest is for block decoding. A block ends after a special token in `block_ends`. Within
-    one, a number's value matters only through `above`: the key must exceed the value's part. A
-    block is of the last of the `kinds` that it touches.
     """
 
     names: frozenset[str] = frozenset()
     numbers: frozenset[str] = frozenset()
     firm: frozenset[str] = frozenset()
-    above: Mapping[str, str] = field(default_factory=dict)
-    kinds: tuple[tuple[str, frozenset[str]], ...] = ()
-    block_ends: tuple[str, ...] = ()
     ever_open: frozenset[str] = frozenset()
 
 
@@ -76,11 +73,14 @@ class Guard(Protocol):
     def advance(self, part: str, value: Value) -> Guard: ...
 
 
-class Unguarded:
+class _Unguarded:
     limits = Limits()
 
     def advance(self, part: str, value: Value) -> Self:
         return self
+
+
+UNGUARDED = _Unguarded()
 
 
 class GuardedGrammar(Grammar):
@@ -93,11 +93,10 @@ class GuardedGrammar(Grammar):
     def attach(cls, grammar: Grammar, parts: Parts, guard: Guard) -> Self:
         guarded = object.__new__(cls)
         vars(guarded).update(vars(grammar), parts=parts, guard=guard)
-        return guarded
+        return guarded.changed()
 
-    @property
-    def fingerprint(self) -> str:
-        return sha256(f"{super().fingerprint} {self.guard!r}".encode()).hexdigest()
+    def _digest(self) -> str:
+        return sha256(f"{super()._digest()} {self.guard!r}".encode()).hexdigest()
 
     def check(self, text: str) -> None:
         guard = self.guard

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from constrained.arrays import Array
-from constrained.automaton.mask import Blank, Mask
 from constrained.errors import InputError
+from constrained.vocabulary.mask import Blank, Mask
 
 if TYPE_CHECKING:
     import torch
@@ -55,8 +55,8 @@ def _apply_on_device(masks: Sequence[Mask], logits: Any) -> None:
     logits.masked_fill_(rows[0] if len(rows) == 1 else torch.stack(rows), -np.inf)
 
 
-def as_words(out: Any, count: int) -> Array:
-    array = shared_array(out)
+def write_bitmask(mask: Mask, out: Any) -> None:
+    array, count = shared_array(out), (mask.size + 31) // 32
     if (
         array is None
         or array.dtype.kind not in "iu"
@@ -66,7 +66,12 @@ def as_words(out: Any, count: int) -> Array:
     ):
         found = f"{out.dtype} of shape {tuple(out.shape)}"
         raise InputError(f"the bitmask must be {count:,} int32 words on the CPU, not {found}")
-    return array.view(np.int32).squeeze() if count > 1 else array.view(np.int32).reshape(1)
+    words = array.view(np.int32)
+    if words.flags.c_contiguous:
+        mask.write_bits(words.reshape(count))
+    else:
+        mask.write_bits(own := np.empty(count, np.int32))
+        words[...] = own.reshape(words.shape)
 
 
 def apply_masks(masks: Sequence[Mask], logits: Any, size: int) -> None:

@@ -8,14 +8,13 @@ import numpy as np
 
 from constrained.arrays import Ints
 from constrained.automaton.guard import number
-from constrained.automaton.lexicon import Opening
-from constrained.grammar.scanner import BUILDING, Scanner
+from constrained.grammar.scanner import Scanner
 
 
 class Numbers:
-    def __init__(self, opening: Opening, spelling: Callable[[int], bytes], size: int) -> None:
-        self._scanner = opening.scanner
-        self.by_token = {token: number(spelling(token)) for token in opening.specials}
+    def __init__(self, first: Scanner, spelling: Callable[[int], bytes], size: int) -> None:
+        self._scanner, self.end_alike = first, len(set(first.specials.values())) == 1
+        self.by_token = {token: number(spelling(token)) for token in first.specials}
         self._values = np.full(size, -1, np.int32)
         self._values[list(self.by_token)] = list(self.by_token.values())
         self._bounds: dict[bytes, tuple[int, int]] = {}
@@ -30,8 +29,7 @@ class Numbers:
             value = number(text)
             return value, value
         if text not in self._bounds:
-            with BUILDING:
-                self._explore(text, self._scanner.after(text))
+            self._explore(text, self._scanner.after(text))
         return self._bounds[text]
 
     def _explore(self, text: bytes, state: Scanner | None) -> tuple[int, int]:

@@ -33,6 +33,7 @@ class Result:
     weight: float = 1.0  # differs from 1 only for the particles of `sample(method="smc")`
     error: Exception | None = None
     wanted: dict[int, bytes] = field(default_factory=dict, repr=False)
+    tag: str | None = field(default=None, repr=False)  # that ends the thinking, under `after`
 
     @property
     def logprob(self) -> float:
@@ -51,6 +52,16 @@ class Result:
     @property
     def text(self) -> str:
         return b"".join(self.pieces).decode(errors="replace")
+
+    @property
+    def thinking(self) -> str | None:
+        """The text before the tag. None unless the grammar came `after` one."""
+        return self.text.partition(self.tag)[0] if self.tag else None
+
+    @property
+    def answer(self) -> str:
+        """The text that the grammar applies to."""
+        return self.text.partition(self.tag)[2] if self.tag else self.text
 
     @property
     def offsets(self) -> list[int]:
@@ -77,10 +88,14 @@ class ResultBuilder:
     """
 
     def __init__(
-        self, spelling: Callable[[int], bytes] | None, strips_space: bool, id: Hashable = None
+        self,
+        spelling: Callable[[int], bytes] | None,
+        strips_space: bool,
+        tag: str | None,
+        id: Hashable = None,
     ) -> None:
         self._spelling, self._strips_space = spelling, strips_space
-        self.result = Result([], [], None, id=id)
+        self.result = Result([], [], None, id=id, tag=tag)
 
     def append(self, token: int, logprob: float | None, overrule: Overrule | None) -> None:
         result, spelling = self.result, self._spelling

@@ -25,12 +25,21 @@ def without_end(text: str, format: Format) -> str:
         end -= len(tag)
 
 
-def read_answer(format: Format, data: bytes) -> tuple[list[Element], list[Fault], int]:
-    """The elements, the faults, and where the text after the thinking starts."""
+def read_answer(
+    format: Format, data: bytes, tag: str | None
+) -> tuple[list[Element], list[Fault], int]:
+    """The elements, the faults, and where the text after the thinking starts.
+
+    `tag` is given if the answer was written after one. Otherwise <think> blocks are looked for.
+    """
     cut = JsonCutter if format.facts.coordinate_keys else Cutter
     whole = cut(format, data, 0)
     elements, faults, start = whole.elements, whole.faults, 0
-    if thoughts := list(_thoughts(data, elements)):
+    if tag:
+        thoughts = [(0, len(data) - len(data.partition(tag.encode())[2]))]
+    else:
+        thoughts = list(_thoughts(data, elements))
+    if thoughts:
         elements, faults = [], []
         for opening, closing in thoughts:
             if data[start:opening].strip():

@@ -10,10 +10,12 @@ from typing import Any, overload
 import numpy as np
 
 from constrained.arrays import Array, log_sum
+from constrained.automaton.grammar_state import GrammarState
 from constrained.automaton.logits import Logits, on_host
 from constrained.automaton.result import Overrule
 from constrained.automaton.state import State
-from constrained.boxes.lattice import END, Lattice
+from constrained.boxes.lattice import KINDS, Lattice
+from constrained.boxes.rules import BoxGuard
 from constrained.boxes.slots import Slots
 from constrained.errors import InputError, real_number, whole_number
 from constrained.sampling.sampler import Sampler
@@ -75,13 +77,14 @@ class BlockDecoder:
         self._draws_coordinates = draw_coordinates and bool(sampler.sampling.temperature)
         self._padding, self._sampler, self._doubt = padding, sampler, doubt
         self._vocabulary = vocabulary = state.vocabulary
-        self.stops = {vocabulary.special.get(text, -1) for text in state.parts.block_ends}
-        self._kinds = dict(enumerate(["text", *(name for name, _ in state.parts.kinds)]))
+        guard = _under_grammar(state).guard
+        ends = guard.rules.format.facts.block_ends if isinstance(guard, BoxGuard) else ()
+        self.stops = {vocabulary.special.get(text, -1) for text in ends}
 
     def draft(self, state: State, logits: Array) -> list[int]:
         """The greedy way to fill the later slots of a block."""
         slots = Slots(list(logits), list(map(normaliser, logits)), _IMPOSSIBLE)
-        found = len(logits) and Lattice(state, slots, self.stops, self._padding).block(None)
+        found = len(logits) and self._lattice(state, slots).block(None)
         return found[0] if found else []
 
     def decode(self, state: State, logits: Array, history: Sequence[int] = ()) -> Block:
@@ -113,6 +116,9 @@ class BlockDecoder:
             {slot: reason for slot, reason in overruled.items() if slot < length},
         )
 
+    def _lattice(self, state: State, slots: Slots) -> Lattice:
+        return Lattice(_under_grammar(state), slots, self.stops, self._padding)
+
     def _is_likeliest(self, kind: str) -> bool:
         """Whether a block of a kind that was drawn still takes its likeliest coordinates."""
         return kind in ("box", "point") and not self._draws_coordinates
@@ -134,10 +140,10 @@ class BlockDecoder:
             slots = raw
             if sampler.transforms if random else sampler.adjusts:
                 slots = self._transformed(logits, history, filters)
-            if found := Lattice(state, slots, self.stops, self._padding).block(random):
-                tokens, kind = found[0], "end" if found[1] == END else self._kinds[found[1]]
+            if found := self._lattice(state, slots).block(random):
+                tokens, kind = found[0], list(KINDS)[found[1]]
                 if random and self._is_likeliest(kind):
-                    tokens = Lattice(state, raw, self.stops, self._padding).best(found[1])
+                    tokens = self._lattice(state, raw).best(found[1])
                 return tokens, kind
         raise AssertionError("every state has a valid block")
 
@@ -184,11 +190,18 @@ class BlockDecoder:
         top = largest(row, doubt.top).tolist()
         if math.exp(max(raw.logprob(slot, other) for other in top)) >= doubt.probability:
             return False
-        if state.value_of(token) is None:
+        value_of = _under_grammar(state).value_of
+        if value_of(token) is None:
             return in_label and slot > 0
         plausible = (other for other in (*top, token) if row[other] > -np.inf)
-        values = [value for value in map(state.value_of, plausible) if value is not None]
+        values = [value for value in map(value_of, plausible) if value is not None]
         return bool(values) and max(values) - min(values) > doubt.span
+
+
+def _under_grammar(state: State) -> GrammarState:
+    if not isinstance(state, GrammarState):
+        raise InputError("a block needs a state under a grammar: not free, thinking or ended")
+    return state
 
 
 @overload
@@ -214,7 +227,7 @@ def decode_block(  # type: ignore[misc]
     if mode not in ("hybrid", "fast"):
         raise InputError(f'decode_block takes mode "hybrid" or "fast", not {mode!r}')
     rows = on_host(logits)
-    states, batch = ([state], rows[None]) if isinstance(state, State) else (state, rows)
+    states, batch = (state, rows) if isinstance(state, Sequence) else ([state], rows[None])
     if batch.ndim != 3 or len(batch) != len(states) or not batch.shape[1]:
         raise InputError(f"expected logits of [slots, tokens] for each state, not {rows.shape}")
     sampler, blocks = Sampler(sampling), []
@@ -231,4 +244,4 @@ def decode_block(  # type: ignore[misc]
             raise InputError("the answer has already ended")
         decoder = BlockDecoder(own, pad, sampler, doubt or Doubt() if mode == "hybrid" else None)
         blocks.append(decoder.decode(own, block.astype(np.float32, copy=False), history))
-    return blocks[0] if isinstance(state, State) else blocks
+    return blocks if isinstance(state, Sequence) else blocks[0]

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from constrained.automaton.guard import number
 from constrained.boxes.formats import ABSENT, LABEL, MORE, TEXT, Format
-from constrained.grammar.reader import Readings, expectation, is_complete, spans
-from constrained.grammar.scanner import BUILDING, trim_states
+from constrained.grammar.reader import Readings, spans
 
 Span = tuple[int, int]  # in bytes
 
@@ -42,21 +41,20 @@ class Cutter:
         self._done = start  # the end of the last element
         self.elements: list[Element] = []
         self.faults: list[Fault] = []
-        with BUILDING:
-            trim_states()
-            self._cut(start)
+        self._reader = format.grammar.reader(format.grammar.terminals)
+        self._cut(start)
 
     def _cut(self, start: int) -> None:
         format, data = self._format, self._data
         openers = (f"(?:{format.pattern(name)})" for name in sorted(format.openers - {LABEL}))
         opener = re.compile("|".join([f"(?P<skip>{format.facts.skip})", *openers]).encode())
-        reader = format.grammar.reader(format.grammar.terminals)
+        reader = self._reader
         readings = format.grammar.first_readings(reader)
         resumed = format.grammar.first_readings(reader, format.resume_dots)
         while True:
             readings, at = reader.read(readings, data, start)
             unread, is_in_element = self._take(readings, at)
-            if at == len(data) and any(map(is_complete, readings)):
+            if at == len(data) and any(map(reader.is_complete, readings)):
                 return
             found = opener.search(data, max(unread, start + 1, self._done))
             is_truncated = at == len(data)
@@ -74,7 +72,7 @@ class Cutter:
             readings, start = resumed, end
 
     def _add_fault(self, readings: Readings, start: int, end: int, at: int) -> None:
-        expected = expectation(readings, self._format.grammar.spell)
+        expected = self._reader.expectation(readings, self._format.grammar.spell)
         if at == len(self._data):
             self.faults.append(Fault(start, end, "truncated", f"it stops before {expected}"))
         elif self.faults and self.faults[-1].end == start:
@@ -90,7 +88,7 @@ class Cutter:
 
         Returns where its whole terminals end, and whether it broke off inside an element.
         """
-        format = self._format
+        format, is_complete = self._format, self._reader.is_complete
         reading = max(readings, key=lambda r: (is_complete(r), bool(r[0].ends)))
         found = spans(readings[reading], at)
         is_cut = bool(reading[0].moves) and not (at == len(self._data) and is_complete(reading))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from os import PathLike
 from pathlib import Path
 
@@ -15,9 +15,10 @@ from constrained.boxes.facts import Facts, has_facts
 from constrained.errors import GrammarError, InputError, check_unicode
 from constrained.files import GRAMMARS, read_text
 from constrained.grammar.grammar import Grammar
+from constrained.grammar.patterns import FREE
 from constrained.grammar.rules import Dot, symbols
-from constrained.grammar.scanner import BUILDING, FREE
 from constrained.grammar.terminal import Terminal
+from constrained.lazy import lazy
 
 LABEL, REF, OPEN, CLOSE, ABSENT = "LABEL", "REF", "OPEN", "CLOSE", "ABSENT"
 MORE = "MORE"  # commits the answer to more coordinates
@@ -29,13 +30,6 @@ KINDS = "box", "point", "absent"
 MAX_COORDINATES = 20_000
 
 _REQUOTED = {b"\\'": b"'", b'"': b'\\"'}
-_ABOVE = {"X2": "X1", "Y2": "Y1"}
-_BLOCK_KINDS = (
-    ("point", frozenset({"X1", "Y1", *POINT})),
-    ("box", frozenset(_ABOVE)),
-    ("absent", frozenset({ABSENT})),
-    ("label", frozenset({REF, LABEL})),
-)
 
 
 class Format:
@@ -77,8 +71,7 @@ class Format:
         if "point" in self.kinds:  # whatever tells a point from a box
             firm |= set(in_box).symmetric_difference(self._terminals_of("point")) - {LABEL}
         ever_open = names - {*self.element_starts, self.ref_part, self.order[2]}
-        ends = self.facts.block_ends
-        self.parts = Parts(names, numbers, firm, _ABOVE, _BLOCK_KINDS, ends, ever_open)
+        self.parts = Parts(names, numbers, firm, ever_open)
         self.top = {name: _highest(self.grammar.terminals[name]) for name in CORNERS}
 
     def __reduce__(self) -> tuple[object, tuple[str, str, str]]:
@@ -98,11 +91,13 @@ class Format:
             return x, y, x, y
         return values[x1], values[y1], values[x2], values[y2]
 
-    @cached_property
+    @lazy
     def box_tags(self) -> dict[str, str]:
         """The label of each tag that coordinates can follow. A tag's running number is no part."""
         edges = (edge for dot in self.grammar.rules.dots for edge in dot.terminals.items())
-        names = {name for name, to in edges if name in self.tags and self.order[0] in to.terminals}
+        names = {
+            str(name) for name, to in edges if name in self.tags and self.order[0] in to.terminals
+        }
         return {
             n: re.sub(r"^<|>$|_\[.*", "", self.pattern(n).replace("\\", "")) for n in sorted(names)
         }
@@ -132,7 +127,7 @@ class Format:
                 seen.add(symbol)
                 stack += reversed([*symbols(bodies[symbol])])
 
-    @cached_property
+    @lazy
     def resume_dots(self) -> list[Dot]:
         """Where reading picks up after a fault: at an opening part, and never in prose."""
         dots = []
@@ -184,17 +179,16 @@ class Format:
 
 @lru_cache(maxsize=64)
 def _highest(terminal: Terminal) -> int:
-    with BUILDING:
-        values, stack = [], [(b"", terminal.begin(FREE))]
-        while stack:
-            text, state = stack.pop()
-            if state.ends and not has_digit(text):
-                raise GrammarError(f"a coordinate matches {text!r}, which has no digit")
-            if state.ends:
-                values.append(number(text))
-            if len(values) > MAX_COORDINATES or len(text) > 64:
-                raise GrammarError(f"a coordinate has over {MAX_COORDINATES:,} values")
-            stack += ((text + bytes([byte]), target) for byte, target in state.moves.items())
+    values, stack = [], [(b"", terminal.begin(FREE))]
+    while stack:
+        text, state = stack.pop()
+        if state.ends and not has_digit(text):
+            raise GrammarError(f"a coordinate matches {text!r}, which has no digit")
+        if state.ends:
+            values.append(number(text))
+        if len(values) > MAX_COORDINATES or len(text) > 64:
+            raise GrammarError(f"a coordinate has over {MAX_COORDINATES:,} values")
+        stack += ((text + bytes([byte]), target) for byte, target in state.moves.items())
     return max(values)
 
 

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Iterable
-from functools import lru_cache
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from constrained.automaton.branches import Branch
-from constrained.automaton.guard import Parts
-from constrained.automaton.state import State
+from constrained.automaton.grammar_state import GrammarState
+from constrained.automaton.token_classes import TokenClass
+from constrained.boxes.formats import ABSENT, LABEL, POINT, REF
 from constrained.boxes.slots import Pick, Slots, choose
 from constrained.errors import InputError
+from constrained.vocabulary.masks import Masks
 
 MAX_EDGES = 200_000
-END = -1  # a kind. The others count from 1 in the order of `Parts.kinds`, and 0 is none of them.
+# A block is of the last of these kinds whose parts it touches.
+KINDS = {
+    "text": frozenset[str](),
+    "point": frozenset({"X1", "Y1", *POINT}),
+    "box": frozenset({"X2", "Y2"}),
+    "absent": frozenset({ABSENT}),
+    "label": frozenset({REF, LABEL}),
+    "end": frozenset[str](),
+}
+_LABEL_KIND, END_KIND = len(KINDS) - 2, len(KINDS) - 1
+_ABOVE = {"X2": "X1", "Y2": "Y1"}  # within a block, a value matters only through these
 
 Pending = tuple[tuple[str, Pick], ...]  # numbers that wait for the one that must be above them
 
@@ -42,7 +53,9 @@ class _Vertex:
 class Lattice:
     """A block ends after a token in `stops` or an end token, and then holds only `padding`."""
 
-    def __init__(self, state: State, slots: Slots, stops: Collection[int], padding: int) -> None:
+    def __init__(
+        self, state: GrammarState, slots: Slots, stops: Collection[int], padding: int
+    ) -> None:
         self._state, self._slots, self._stops = state, slots, stops
         self._parts, self._eos, self._width = state.parts, state.vocabulary.eos, len(slots.rows)
         self._padding = [0.0] * (self._width + 1)
@@ -57,12 +70,11 @@ class Lattice:
         Free text costs a hundred times a box, so the blocks that open with a label are worked out
         only when the first slot, whose probability bounds theirs, does not settle the matter.
         """
-        last = len(self._parts.kinds) or None
-        branches = self._state.branches()
-        labels = [b for b in branches if _kind(self._parts, b.parts) == last]
-        others = [b for b in branches if _kind(self._parts, b.parts) != last]
+        classes = _classes(self._state)
+        labels = [b for b in classes if _kind(b.parts) == _LABEL_KIND]
+        others = [b for b in classes if _kind(b.parts) != _LABEL_KIND]
         root = self._vertex(0, self._state, 0, (), False, others)
-        bound = _add(self._slots.weight(Pick(0, branch), best=False) for branch in labels)
+        bound = _add(self._slots.weight(Pick(0, members), best=False) for members in labels)
         if bound > -math.inf and (
             random.random() < math.exp(bound - _add([bound, root.total]))
             if random
@@ -70,7 +82,7 @@ class Lattice:
         ):
             root = self._vertex(0, self._state, 0, (), False, labels)
             if not random or random.random() >= math.exp(root.total - bound):
-                root = self._vertex(0, self._state, 0, (), False, branches)
+                root = self._vertex(0, self._state, 0, (), False, classes)
         if root.total == -math.inf:
             return None
         kind = list(root.mass)[choose(np.array(list(root.mass.values())), random)]
@@ -78,23 +90,22 @@ class Lattice:
 
     def best(self, kind: int) -> list[int]:
         """The best block of a kind that opens with no label."""
-        last = len(self._parts.kinds)
-        branches = [b for b in self._state.branches() if _kind(self._parts, b.parts) != last]
-        return self._follow(self._vertex(0, self._state, 0, (), False, branches), kind, None)
+        classes = [b for b in _classes(self._state) if _kind(b.parts) != _LABEL_KIND]
+        return self._follow(self._vertex(0, self._state, 0, (), False, classes), kind, None)
 
     def _vertex(
         self,
         slot: int,
-        state: State,
+        state: GrammarState,
         kind: int,
         pending: Pending,
         has_number: bool,
-        branches: list[Branch],
+        classes: list[TokenClass],
     ) -> _Vertex:
-        self._edges += len(branches)
+        self._edges += len(classes)
         if self._edges > MAX_EDGES:
             raise InputError("too many different blocks: block decoding needs single-token numbers")
-        edges = [self._edge(slot, state, kind, pending, has_number, b) for b in branches]
+        edges = [self._edge(slot, state, kind, pending, has_number, b) for b in classes]
         terms: dict[int, list[float]] = {}
         for edge in edges:
             weight = self._weight(edge, best=False)
@@ -103,29 +114,35 @@ class Lattice:
         return _Vertex(edges, {final: _add(masses) for final, masses in terms.items()})
 
     def _edge(
-        self, slot: int, state: State, kind: int, pending: Pending, has_number: bool, branch: Branch
+        self,
+        slot: int,
+        state: GrammarState,
+        kind: int,
+        pending: Pending,
+        has_number: bool,
+        members: TokenClass,
     ) -> _Edge:
-        token, picks = int(branch.ids[0]), [Pick(slot, branch)]
-        if branch.values is not None:
+        token, picks = int(members.ids[0]), [Pick(slot, members)]
+        if members.values is not None:
             # A lower number is weighed later, with its partner. Until then its lowest value stands
             # in for it, which leaves the partner all of its own.
-            (part,) = branch.parts
+            (part,) = members.parts
             waiting = dict(pending)
-            picks = [Pick(slot, branch, waiting.pop(self._parts.above.get(part, ""), None))]
-            if part in self._parts.above.values():
+            picks = [Pick(slot, members, waiting.pop(_ABOVE.get(part, ""), None))]
+            if part in _ABOVE.values():
                 earlier = waiting.get(part)
                 waiting[part], picks = picks[0], [earlier] if earlier else []
             pending = tuple(waiting.items())
         is_end = token in self._eos
-        kind = END if is_end and not kind else max(kind, _kind(self._parts, branch.parts))
+        kind = END_KIND if is_end and not kind else max(kind, _kind(members.parts))
         if is_end or token in self._stops or slot + 1 == self._width:
             picks += (pick for _, pick in pending)
             return _Edge(tuple(picks), self._padding[slot + 1], _Vertex([], {kind: 0.0}))
-        state = state.advance(token)
-        has_number = has_number or not self._parts.numbers.isdisjoint(branch.parts)
-        key = slot, kind, state if has_number else state.place
+        state = cast(GrammarState, state.advance(token))
+        has_number = has_number or not self._parts.numbers.isdisjoint(members.parts)
+        key = slot, kind, state if has_number else state.situation
         if key not in self._known:
-            following = state.branches()
+            following = _classes(state)
             self._known[key] = self._vertex(slot + 1, state, kind, pending, has_number, following)
         return _Edge(tuple(picks), 0.0, self._known[key])
 
@@ -159,9 +176,27 @@ class Lattice:
         return [tokens[slot] for slot in range(len(tokens))]
 
 
+def _classes(state: GrammarState) -> list[TokenClass]:
+    """Nothing can be above the highest near corner, so that one has a future of its own."""
+    classes = []
+    for each in state.token_classes():
+        if each.values is None or each.parts.isdisjoint(_ABOVE.values()):
+            classes.append(each)
+        else:
+            cache = state.vocabulary.cache
+            classes += cache.shared((each.mask, each.parts), partial(_apart, each, cache.masks))
+    return classes
+
+
+def _apart(numbers: TokenClass, masks: Masks) -> list[TokenClass]:
+    assert numbers.values is not None
+    is_top = numbers.values == numbers.values[-1]
+    return [numbers.subset(kept, masks) for kept in (~is_top, is_top) if kept.any()]
+
+
 @lru_cache(maxsize=256)
-def _kind(parts: Parts, touched: frozenset[str]) -> int:
-    return max((i for i, (_, names) in enumerate(parts.kinds, 1) if names & touched), default=0)
+def _kind(touched: frozenset[str]) -> int:
+    return max((i for i, names in enumerate(KINDS.values()) if names & touched), default=0)
 
 
 def _add(logs: Iterable[float]) -> float:

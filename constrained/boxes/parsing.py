@@ -59,7 +59,7 @@ def parse_boxes(
     asked = [] if labels is None else label_list(labels)
     ruler, evidence = _Ruler(format, size, model_size), Evidence(answer, format)
     data = without_end(text, format).encode(errors="replace")
-    elements, faults, start = read_answer(format, data)
+    elements, faults, start = read_answer(format, data, answer.tag)
     candidates = list(_candidates(elements, start, data, format, asked, evidence, ruler))
     if stop_runaways:
         _mark_runaways(candidates, asked, max_chain)

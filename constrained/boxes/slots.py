@@ -1,27 +1,25 @@
-"""The weight that a block's slots give to branches of the automaton."""
+"""The weight that a block's slots give to classes of the automaton."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from constrained.arrays import Array, log_sum
-from constrained.automaton.branches import Branch
-from constrained.automaton.mask import Mask
+from constrained.automaton.token_classes import TokenClass
 from constrained.sampling.weights import draw, weights
 
 _FAINT = 1e-25  # a share of a row below which float32 sums lose their precision
 
 
 class Pick(NamedTuple):
-    """A token of `branch` at `slot`. With `below`, a pair in which that one has the lower value."""
+    """A token of `members` at `slot`. With `below`, a pair where that has the lower value."""
 
     slot: int
-    branch: Branch
+    members: TokenClass
     below: Pick | None = None
 
 
@@ -38,37 +36,37 @@ class Slots:
 
     def weight(self, pick: Pick, *, best: bool) -> float:
         """The log-probability of all of a pick's tokens together, or of the best."""
-        slot, branch, below = pick
-        key = best, slot, branch.mask, below and (below.slot, below.branch.mask)
+        slot, members, below = pick
+        key = best, slot, members.mask, below and (below.slot, below.members.mask)
         if key not in self._weights:
             self._weights[key] = self._weigh(pick, best)
         return self._weights[key]
 
     def _weigh(self, pick: Pick, best: bool) -> float:
-        slot, branch, below = pick
-        if len(branch.ids) == 1 and not below:
-            return self.logprob(slot, branch.ids[0])
-        if not branch.mask.is_sparse and branch.values is None:  # most of the vocabulary
+        slot, members, below = pick
+        if len(members.ids) == 1 and not below:
+            return self.logprob(slot, members.ids[0])
+        if not members.mask.is_sparse and members.values is None:  # most of the vocabulary
             if slot not in self._shares:
                 self._shares[slot] = np.exp(self.rows[slot] - self._totals[slot])
-            shares, members = self._shares[slot], _indicator(branch.mask)
-            if (share := (shares * members).max() if best else shares @ members) > _FAINT:
+            shares, flags = self._shares[slot], members.mask.indicator
+            if (share := (shares * flags).max() if best else shares @ flags) > _FAINT:
                 return math.log(share)
         logprobs = self._joint(pick, best)
         return float(logprobs.max()) if best else log_sum(logprobs)
 
     def resolve(self, pick: Pick, random: np.random.Generator | None) -> dict[int, int]:
         """Tokens by slot: a draw, or without `random` the best."""
-        slot, branch, below = pick
+        slot, members, below = pick
         at = choose(self._joint(pick, random is None), random)
-        tokens = {slot: int(branch.ids[at])}
+        tokens = {slot: int(members.ids[at])}
         if below:
             lower = self._logprobs(below)[: _lower_counts(pick)[at]]
-            tokens[below.slot] = int(below.branch.ids[choose(lower, random)])
+            tokens[below.slot] = int(below.members.ids[choose(lower, random)])
         return tokens
 
     def _logprobs(self, pick: Pick) -> Array:
-        logits = self.rows[pick.slot].take(pick.branch.ids).astype(np.float64)
+        logits = self.rows[pick.slot].take(pick.members.ids).astype(np.float64)
         logprobs: Array = np.maximum(logits - self._totals[pick.slot], self._floor)
         return logprobs
 
@@ -83,7 +81,7 @@ class Slots:
 
 def _lower_counts(pick: Pick) -> Array:
     assert pick.below
-    lower, upper = pick.below.branch.values, pick.branch.values
+    lower, upper = pick.below.members.values, pick.members.values
     assert lower is not None
     assert upper is not None
     return lower.searchsorted(upper)
@@ -93,8 +91,3 @@ def choose(logprobs: Array, random: np.random.Generator | None) -> int:
     if random is None or len(logprobs) == 1:
         return int(logprobs.argmax())
     return draw(weights(logprobs), random.random())
-
-
-@lru_cache(maxsize=64)
-def _indicator(mask: Mask) -> Array:
-    return mask.flags().astype(np.float32)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 SOME_FAILED = 1
 _DETECTOR = (
     *("labels", "task", "prompt", "format", "kinds", "max_boxes", "max_chain", "max_tokens"),
-    *("mode", "tolerance", "stop_runaways", "allow_absent"),
+    *("mode", "tolerance", "stop_runaways", "allow_absent", "after", "max_thinking"),
 )
 _FILTERS = "min_score", "min_area", "max_area", "suppress"
 
@@ -38,6 +38,7 @@ def add_commands(commands: Any) -> None:
     add("--prompt", help="a prompt of your own")
     add("--format", help="a box format's name or file; by default the model's")
     add("--kinds", nargs="+", choices=["box", "point"])
+    shared.add_thinking(parser)
     for name in "--max-boxes", "--max-chain", "--max-tokens", "--tolerance":
         add(name, type=int, metavar="N")
     add("--mode", choices=shared.MODES)

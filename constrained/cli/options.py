@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from constrained.models.transformers_model import TransformersModel
 
 MODES = "slow", "fast", "hybrid", "verified"  # not imported, or --help would load the engine
+GRAMMAR_SETTINGS = "start", "max_ignored", "lexer", "dialect", "compact"
 _SAMPLING: dict[str, type] = {
     **dict.fromkeys(["temperature", "top_p", "min_p", "tail_free", "typical_p"], float),
     **dict.fromkeys(["repetition_penalty", "frequency_penalty", "presence_penalty"], float),
@@ -82,7 +83,17 @@ def read_sampling(options: Namespace) -> Sampling | None:
 def add_grammar_settings(parser: ArgumentParser) -> None:
     parser.add_argument("--start", metavar="RULE", help="the rule to start from")
     parser.add_argument("--max-ignored", type=int, metavar="N", help="cap a run of ignored text")
+    parser.add_argument("--lexer", choices=["dynamic", "dynamic_complete"], help="as in Lark")
+    parser.add_argument("--dialect", choices=["lark", "llguidance"], help="whose meaning applies")
+    parser.add_argument("--compact", action="store_true", default=None, help="JSON with no spaces")
     parser.add_argument("--labels", nargs="+", help="for a box format, the only labels")
+
+
+def add_thinking(parser: ArgumentParser) -> None:
+    about = "The model may think first. If its chat template opens <think>, it does so unasked."
+    group = parser.add_argument_group("thinking", about)
+    group.add_argument("--after", metavar="TAG", help="the tag that ends the thinking")
+    group.add_argument("--max-thinking", type=int, metavar="N", help="tokens before it is forced")
 
 
 def read_grammar(name: str, options: Namespace) -> Grammar:
@@ -91,8 +102,10 @@ def read_grammar(name: str, options: Namespace) -> Grammar:
 
     built_in = {path.stem: path for path in GRAMMARS.glob("*.lark")}
     path = Path(name) if Path(name).is_file() else built_in.get(name, Path(name))
-    settings = given(options, "start", "max_ignored")
+    settings = given(options, *GRAMMAR_SETTINGS)
     if has_facts(read_text(path)):
+        if unused := settings.keys() - {"start", "max_ignored"}:
+            raise InputError(f"a box format takes no --{min(unused)}")
         return constrained.box_grammar(path, labels=options.labels).with_options(**settings)
     if options.labels:
         raise InputError("--labels needs a box format")
@@ -103,7 +116,8 @@ def print_results(results: Iterable[Result], as_json: bool) -> None:
     """One a line, so a text that holds a line break is quoted."""
     for result in results:
         if as_json:
-            names = "text", "tokens", "logprob", "finish_reason", "weight"
+            names: tuple[str, ...] = "text", "tokens", "logprob", "finish_reason", "weight"
+            names += ("thinking", "answer") if result.tag else ()
             print(json.dumps({name: getattr(result, name) for name in names}, ensure_ascii=False))
         elif result.pieces:
             print(one_line(result.text))

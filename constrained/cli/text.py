@@ -36,7 +36,9 @@ def add_commands(commands: Any) -> None:
         parser.add_argument(name, type=int, metavar="N")
 
     parser = shared.add_command(commands, "check", check)
-    parser.add_argument("grammar", metavar="FILE", help="a grammar file, or a built-in name")
+    parser.add_argument(
+        "grammar", metavar="FILE", help="Lark, GBNF, a .json schema or a built-in name"
+    )
     source = parser.add_mutually_exclusive_group()
     source.add_argument("text", nargs="?", metavar="TEXT")
     source.add_argument("--file", help="a file that holds the text")
@@ -49,7 +51,9 @@ def _add_task(parser: ArgumentParser, default_sampling: str) -> None:
     parser.add_argument("--image", action="append", default=[], metavar="FILE")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--grammar", metavar="FILE", help="Lark, GBNF or a built-in name")
+    source.add_argument("--schema", metavar="FILE", help="a JSON Schema")
     source.add_argument("--regex", metavar="PATTERN")
+    shared.add_thinking(parser)
     shared.add_grammar_settings(parser)
     parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="(256)")
     parser.add_argument("--json", action="store_true", help="print JSON Lines")
@@ -59,9 +63,22 @@ def _add_task(parser: ArgumentParser, default_sampling: str) -> None:
 def _grammar(options: Namespace) -> Grammar | None:
     if options.grammar:
         return shared.read_grammar(options.grammar, options)
-    if shared.given(options, "start", "max_ignored", "labels"):
-        raise InputError("--start, --max-ignored and --labels need --grammar")
+    settings = shared.given(options, *shared.GRAMMAR_SETTINGS, "labels")
+    if unused := settings.keys() - ({"compact"} if options.schema else set()):
+        raise InputError(f"--{min(unused).replace('_', '-')} does not apply without --grammar")
+    if options.schema:
+        return constrained.Grammar.from_json_schema(read_text(options.schema), **settings)
     return None if options.regex is None else constrained.Grammar.from_regex(options.regex)
+
+
+def _after_thinking(grammar: Any, model: TransformersModel, prompt: Any, options: Namespace) -> Any:
+    from constrained.automaton.thinking import TAG, opens_thinking, thinking_room
+
+    is_asked = shared.given(options, "after", "max_thinking")
+    if grammar is None or not (is_asked or opens_thinking(model.vocabulary, prompt.ids)):
+        return grammar
+    room = is_asked.get("max_thinking", thinking_room(options.max_tokens))
+    return grammar.after(is_asked.get("after", TAG), room)
 
 
 def _prompt(model: TransformersModel, options: Namespace) -> Any:
@@ -97,6 +114,7 @@ def generate(options: Namespace) -> None:
         raise InputError("--beams takes no sampling options and no --mode")
     model = shared.model_loader(options)()
     prompt, budget = _prompt(model, options), options.max_tokens
+    grammar = _after_thinking(grammar, model, prompt, options)
     if options.beams is not None:
         beams = constrained.beam_search(
             model, prompt, grammar, width=options.beams, max_tokens=budget
@@ -121,7 +139,7 @@ def sample(options: Namespace) -> None:
     """Draw answers from the model's own distribution, given the grammar."""
     grammar, sampling, path = _grammar(options), shared.read_sampling(options), options.trie
     if grammar is None:
-        raise InputError("sample needs --grammar or --regex")
+        raise InputError("sample needs --grammar, --schema or --regex")
     if path:
         check_writable(path)
     with alone_with(path) if path else nullcontext():
@@ -135,9 +153,9 @@ def sample(options: Namespace) -> None:
         settings |= {"n": options.n, "max_tokens": options.max_tokens, "sampling": sampling}
         samples: Any = ()
         try:
-            samples = constrained.sample(
-                model, _prompt(model, options), grammar, trie=trie, **settings
-            )
+            prompt = _prompt(model, options)
+            rules = _after_thinking(grammar, model, prompt, options)
+            samples = constrained.sample(model, prompt, rules, trie=trie, **settings)
         except (Exception, KeyboardInterrupt) as stop:
             samples = getattr(stop, "results", ())
             raise

@@ -144,7 +144,7 @@ class _Search:
         for finished, places in zip(ranked, gather_tree(parents, ends, lengths).T, strict=True):
             path = [self._steps[t][b] for t, b in enumerate(places[: finished.length])]
             path.append(finished.last)
-            builder = ResultBuilder(vocabulary.spelling, vocabulary.strips_space)
+            builder = ResultBuilder(vocabulary.spelling, vocabulary.strips_space, self._request.tag)
             for step in path:
                 builder.append(step.token, step.logprob, step.overrule)
             builder.result.passes = len(self._steps)

@@ -71,7 +71,7 @@ class Engine:
         elif id in self._entries:
             raise InputError(f"a request with the id {id!r} is still running")
         vocabulary = self.model.vocabulary
-        builder = ResultBuilder(vocabulary.spelling, vocabulary.strips_space, id)
+        builder = ResultBuilder(vocabulary.spelling, vocabulary.strips_space, request.tag, id)
         answer = self._preparing.submit(Answer, self.model, request, builder)
         self._entries[id] = _Entry(builder.result, answer, monotonic() + GRACE_SECONDS)
         return id
@@ -116,6 +116,7 @@ class Engine:
         """An update stays here until the moment at which it is handed over."""
         requests = iter(requests)
         while True:
+            self._recover()
             while self._updates:
                 yield next(iter(self._updates))
             while len(self) < self._scheduler.batch_size and (request := next(requests, None)):

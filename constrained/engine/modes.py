@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from constrained.arrays import Array
+from constrained.automaton.grammar_state import GrammarState
+from constrained.automaton.thinking import ThinkingState
 from constrained.boxes.blocks import BlockDecoder
 from constrained.engine.answer import Answer
 from constrained.engine.scheduler import Task
@@ -26,8 +28,15 @@ def slow(answer: Answer, until: Callable[[int], bool] = lambda _: False) -> Task
             return
 
 
+def _think(answer: Answer) -> Task[None]:
+    """Thinking is not drafted in blocks."""
+    while isinstance(answer.state, ThinkingState):
+        yield from slow(answer, lambda _: True)
+
+
 def in_blocks(answer: Answer) -> Task[None]:
     """A block a pass. In hybrid mode, an uncertain one is finished token by token."""
+    yield from _think(answer)
     decoder = _decoder(answer)
     while not answer.state.finish_reason:
         if answer.is_inside_block:
@@ -44,6 +53,7 @@ def in_blocks(answer: Answer) -> Task[None]:
 
 def verified(answer: Answer) -> Task[None]:
     """Each pass checks the last draft against the causal logits, and drafts the next block."""
+    yield from _think(answer)
     decoder, eos = _decoder(answer), answer.model.vocabulary.eos
     guess: list[int] = []
     while not answer.state.finish_reason:
@@ -67,7 +77,7 @@ def verified(answer: Answer) -> Task[None]:
 def _checked(answer: Answer, row: Array, drafted: list[int]) -> int:
     """The causal choice, or a drafted coordinate within the tolerance of it."""
     token, tolerance = answer.choose(row), answer.request.tolerance
-    if tolerance and drafted and drafted[0] != token:
+    if tolerance and drafted and drafted[0] != token and isinstance(answer.state, GrammarState):
         ours, theirs = answer.state.value_of(token), answer.state.value_of(drafted[0])
         if ours is not None and theirs is not None and abs(ours - theirs) <= tolerance:
             return drafted[0]

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from constrained.automaton.automaton import Automaton, compile_grammar
+from constrained.automaton.automaton import Automaton
 from constrained.automaton.free import FreeState
 from constrained.automaton.state import State
 from constrained.boxes.blocks import Doubt
@@ -41,6 +41,11 @@ class Request:
     tolerance: int = 0
     draw_coordinates: bool = True
 
+    @property
+    def tag(self) -> str | None:
+        """What ends the thinking, if the grammar comes after any."""
+        return getattr(self.grammar, "tag", None)
+
     def prepare(self, model: Model) -> tuple[Prompt, State]:
         """The encoded prompt and the first state, or an error that says what is wrong."""
         state = self.start(model)
@@ -62,7 +67,7 @@ class Request:
         if self.grammar is None:
             return FreeState(model.vocabulary, self.max_tokens)
         if not isinstance(self.grammar, Automaton):
-            return compile_grammar(self.grammar, model.vocabulary).start(self.max_tokens)
+            return Automaton(self.grammar, model.vocabulary).start(self.max_tokens)
         theirs, ours = self.grammar.vocabulary, model.vocabulary
         if theirs is not ours and theirs.fingerprint != ours.fingerprint:
             raise InputError("the automaton was built for another vocabulary than the model's")

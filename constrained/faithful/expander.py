@@ -16,7 +16,7 @@ from constrained.models.prefixes import Query
 from constrained.sampling.sampler import Sampler
 from constrained.sampling.weights import normaliser
 from constrained.trie.nodes import END, UNEXPLORED, Expansion, reason_code
-from constrained.trie.store import Store
+from constrained.trie.store import TrieStore
 
 MAX_FORCED = 64
 
@@ -30,7 +30,7 @@ class Expander:
     """Forbids only what certainly cannot fit: at the last position, all but the end."""
 
     def __init__(
-        self, store: Store, prompt: Prompt, start: State, sampler: Sampler, max_tokens: int
+        self, store: TrieStore, prompt: Prompt, start: State, sampler: Sampler, max_tokens: int
     ) -> None:
         self.store, self._prompt, self._sampler = store, prompt, sampler
         self._root, self._max_tokens = _Prefix((), start.without_budget()), max_tokens
@@ -49,7 +49,7 @@ class Expander:
             is_new = self.store.nodes.others[node] == UNEXPLORED
             if chain := list(self._chain(prefix, MAX_FORCED if is_new else 1)):
                 asked.append((node, chain, Query(self._prompt, chain[-1][0].tokens, len(chain))))
-            else:
+            elif is_new:
                 self.store.expand(node, Expansion(NOTHING, np.empty(0), np.empty(0), 0))
         if asked:
             yield [query for _, _, query in asked]

@@ -10,7 +10,7 @@ import numpy as np
 from constrained.arrays import Array, log_sum
 from constrained.engine.scheduler import Task
 from constrained.errors import SamplingError
-from constrained.faithful.proposal import Move, Proposal, Walk
+from constrained.faithful.proposal import Proposal, Step, Walk
 from constrained.faithful.run import Run
 from constrained.sampling.weights import weights
 
@@ -22,7 +22,7 @@ def smc(run: Run) -> Task[None]:
     weight is an unbiased estimate of Z. Results' weights sum to 1.
     """
     n, samples = run.n, run.samples
-    population = [([Move(0, 0.0)] * n, np.zeros(n))]  # as of the last whole step
+    population = [([Step(0, 0.0)] * n, np.zeros(n))]  # as of the last whole step
     try:
         yield from _move_particles(run, population)
         samples.log_mass = log_sum(population[0][1]) - math.log(n)
@@ -34,7 +34,7 @@ def smc(run: Run) -> Task[None]:
         samples.attempts, samples.accepted = n, len(ended)
 
 
-def _move_particles(run: Run, population: list[tuple[list[Move], Array]]) -> Task[None]:
+def _move_particles(run: Run, population: list[tuple[list[Step], Array]]) -> Task[None]:
     proposal, n, (particles, logs) = run.proposal, run.n, population[0]
     while moving := [i for i, p in enumerate(particles) if not proposal.is_end(p.child)]:
         steps = (_step(proposal, particles[i].child) for i in moving)
@@ -59,7 +59,7 @@ def _move_particles(run: Run, population: list[tuple[list[Move], Array]]) -> Tas
         run.progress.tick()
 
 
-def _step(proposal: Proposal, node: int) -> Walk[tuple[float, Move | None]]:
+def _step(proposal: Proposal, node: int) -> Walk[tuple[float, Step | None]]:
     """A move from a node, and the log of the weight that it was drawn from."""
     table = yield from proposal.table(node)
     move = (yield from proposal.move(node, table)) if table.ends else None

@@ -13,11 +13,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from constrained.arrays import Array, log_sum
-from constrained.automaton.mask import Mask
 from constrained.engine.scheduler import Task
 from constrained.faithful.expander import Expander
 from constrained.sampling.weights import draw, weights
 from constrained.trie.nodes import END, UNEXPLORED, Nodes
+from constrained.vocabulary.mask import Mask
 
 T = TypeVar("T")
 Walk = Generator[int, None, T]
@@ -25,7 +25,7 @@ Walk = Generator[int, None, T]
 MAX_TABLES = 8192
 
 
-class Table(NamedTuple):
+class Weights(NamedTuple):
     """A node's weights at one moment: `ends` run over its children, and then its remainder."""
 
     total: float
@@ -35,7 +35,7 @@ class Table(NamedTuple):
     rest: float
 
 
-class Move(NamedTuple):
+class Step(NamedTuple):
     """A child with the bound that it was chosen by, and what that choice still owes in weight."""
 
     child: int
@@ -54,13 +54,13 @@ class Proposal:
         """Call when the trie has been renumbered."""
         self.expander.forget()
         self.nodes: Nodes = self.expander.store.nodes
-        self._tables: dict[int, Table] = {}
+        self._tables: dict[int, Weights] = {}
         self._left: dict[int, float] = {}  # bounds less the sentences taken; never stored
 
     def is_end(self, node: int) -> bool:
         return bool(self.nodes.others[node] == END)
 
-    def table(self, node: int) -> Walk[Table]:
+    def table(self, node: int) -> Walk[Weights]:
         table = self._tables.get(node)
         if table is None:
             if self.nodes.others[node] == UNEXPLORED:
@@ -70,7 +70,7 @@ class Proposal:
             table = self._tables[node] = self._tabulate(node)
         return table
 
-    def _tabulate(self, node: int) -> Table:
+    def _tabulate(self, node: int) -> Weights:
         children = self.nodes.children(node)
         bounds: Array = self.nodes.bound[children] if self._guided else np.zeros(len(children))
         if node in self._left:
@@ -78,17 +78,17 @@ class Proposal:
         shares = self.nodes.shares(node, bounds)
         total = log_sum(shares)
         ends = np.exp(shares - total).cumsum().tolist() if total > -math.inf else []
-        return Table(total, ends, children.tolist(), bounds.tolist(), float(shares[-1]))
+        return Weights(total, ends, children.tolist(), bounds.tolist(), float(shares[-1]))
 
-    def move(self, node: int, table: Table) -> Walk[Move | None]:
+    def move(self, node: int, table: Weights) -> Walk[Step | None]:
         at = bisect_right(table.ends, self.random.random() * table.ends[-1])
         if at < len(table.children):
-            return Move(table.children[at], table.bounds[at])
+            return Step(table.children[at], table.bounds[at])
         # The remainder, as it was when the table was read: other walks may have drawn from it.
         drawn = yield from self.ask(node, self.nodes.token[table.children], None)
         return drawn and drawn._replace(correction=drawn.correction - table.rest)
 
-    def ask(self, node: int, without: Iterable[int], within: Mask | None) -> Walk[Move | None]:
+    def ask(self, node: int, without: Iterable[int], within: Mask | None) -> Walk[Step | None]:
         """Draw from the model's row, and store the child. `correction` is the mass drawn from."""
         if node not in self.expander.options:
             yield node
@@ -104,7 +104,7 @@ class Proposal:
         self._tables.pop(node, None)
         child = self.nodes.child(node, options.ids[at])
         assert child
-        return Move(child, 0.0, mass)
+        return Step(child, 0.0, mass)
 
     def survives(self, log_chance: float) -> bool:
         return log_chance >= 0 or self.random.random() < math.exp(log_chance)

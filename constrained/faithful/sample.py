@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from constrained.automaton.automaton import Automaton
+from constrained.automaton.state import State
 from constrained.engine.calls import or_empty_prompt, per_prompt, prompt_list, raise_first
 from constrained.engine.request import Request
 from constrained.engine.scheduler import Job, Scheduler, Task
-from constrained.errors import InputError, whole_number
+from constrained.errors import BudgetError, InputError, whole_number
 from constrained.faithful.attempts import WALKS, Attempts
 from constrained.faithful.expander import Expander
 from constrained.faithful.particles import mcmc, smc
 from constrained.faithful.proposal import Proposal
 from constrained.faithful.run import Run, Samples
-from constrained.faithful.task import Fingerprints, adopt, fingerprints, model_fingerprints
+from constrained.faithful.task import (
+    Fingerprints,
+    adopt,
+    check_task,
+    fingerprints,
+    model_fingerprints,
+)
 from constrained.grammar.grammar import Grammar
-from constrained.models.model import Model
+from constrained.models.model import Model, Prompt
 from constrained.progress import Progress
 from constrained.sampling.sampler import Sampler
 from constrained.sampling.settings import Sampling
@@ -79,11 +87,13 @@ def sample(
     rows, jobs = max(batch_size // max(len(prompts), 1), 1), []
     of_model = model_fingerprints(model)
     for number, (own, seen, samples) in enumerate(zip(prompts, pictures, found, strict=True)):
-        encoded, start = Request(own, grammar, max_tokens=max_tokens, images=seen).prepare(model)
+        encoded, start = _prepare(
+            model, Request(own, grammar, max_tokens=max_tokens, images=seen), method
+        )
         rules = grammar.grammar if isinstance(grammar, Automaton) else grammar
         task = of_model | fingerprints(encoded, rules, max_tokens, sampling)
-        samples.trie.store.header.check_task(task)
         expander = Expander(samples.trie.store, encoded, start, sampler, max_tokens)
+        check_task(expander, task, rules)
         random = np.random.default_rng([seed, number] if number and seed is not None else seed)
         proposal = Proposal(expander, random, guided=method in ("exact", "asap", "smc"))
         run = Run(method, n, start, proposal, samples, rows, max_attempts, steps, distinct, meter)
@@ -99,6 +109,18 @@ def sample(
         meter.close()
     raise_first([job.error for job in jobs], results)
     return results
+
+
+def _prepare(model: Model, request: Request, method: str) -> tuple[Prompt, State]:
+    """Masking must be sure that a sentence fits. The other methods find out by trying."""
+    try:
+        return request.prepare(model)
+    except BudgetError:
+        own: Any = request.grammar
+        automaton = own if isinstance(own, Automaton) else Automaton(own, model.vocabulary)
+        if method == "masked" or not automaton.might_fit(request.max_tokens):
+            raise
+        return replace(request, grammar=None).prepare(model)[0], automaton.start()
 
 
 def _describe(found: list[Samples], n: int, passes: int) -> str:

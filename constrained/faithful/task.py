@@ -37,13 +37,28 @@ def fingerprints(
         if (value := getattr(sampling, name)) != getattr(plain, name):
             value = sorted(value.items()) if name == "logit_bias" else value
             changed.append(f"{name}={float(value) if np.isscalar(value) else list(value)}")  # type: ignore[arg-type]
-    return {
+    task: Fingerprints = {"tag": grammar.tag} if grammar.tag else {}
+    return task | {
         "prompt": sha256(repr(prompt.ids).encode()).hexdigest(),
         "image": prompt.digest or "none",
         "grammar": grammar.fingerprint,
         "budget": str(max_tokens),
         "transform": ", ".join(changed) or "none",
     }
+
+
+def check_task(expander: Expander, task: Fingerprints, grammar: Grammar) -> None:
+    """A trie of the wider language serves too, as long as it has met no difference."""
+    header = expander.store.header
+    theirs = header.task.get("grammar")
+    if theirs in (None, task["grammar"]) or theirs != grammar.wider_fingerprint:
+        return header.check_task(task)
+    header.check_task(task | {"grammar": theirs})
+    if expander.store.nodes.others[0] >= 0 and expander.nodes_with_other_masks():
+        raise TrieError(
+            "the trie was built for a wider language, in which words may run together: to resume "
+            'it, load the grammar with lexer="dynamic_complete" (--lexer dynamic_complete)'
+        )
 
 
 def adopt(expander: Expander, model: Model, task: Fingerprints) -> Task[None]:

@@ -6,7 +6,10 @@ import re
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
+
+from constrained.errors import GrammarError
+from constrained.lazy import lazy
 
 UNICODE_END = 0x110000
 INVALID = -1  # the class of surrogates, overlong forms and whatever lies past Unicode
@@ -33,6 +36,13 @@ class CharSet:
 
     def spans(self) -> list[tuple[int, int]]:
         return list(zip(self.edges[::2], self.edges[1::2], strict=True))
+
+    def ranges(self) -> str:
+        """As written between a class's brackets."""
+        return "".join(rf"\U{start:08x}-\U{stop - 1:08x}" for start, stop in self.spans())
+
+    def pattern(self) -> str:
+        return f"[{self.ranges()}]" if self.edges else r"[^\x00-\U0010ffff]"
 
     def shortest_bytes(self) -> int:
         return len(chr(self.edges[0]).encode(errors="surrogatepass"))
@@ -74,6 +84,17 @@ def category(escape: str, ascii_only: bool) -> CharSet:
 
 
 @cache
+def unicode_property(name: str) -> CharSet:
+    r"""What \p{name} matches."""
+    import regex
+
+    try:
+        return CharSet(run.span() for run in regex.finditer(rf"\p{{{name}}}+", _all_characters()))
+    except regex.error:
+        raise GrammarError(f"holds \\p{{{name}}}, which is no Unicode property") from None
+
+
+@cache
 def _cased() -> tuple[str, CharSet]:
     # No character past the second plane has a case.
     cased = "".join(c for c in _all_characters()[:0x20000] if c.lower() != c or c.upper() != c)
@@ -95,7 +116,7 @@ class Layout:
         self.starts, self.labels, self.missing = starts, labels, missing
         self.classes = tuple(sorted(set(labels) - {INVALID}))
 
-    @cached_property
+    @lazy
     def branches(self) -> dict[Layout, bytes]:
         """The layouts one byte further on, each with the bytes that lead to it."""
         size = 64 ** (self.missing - 1)
@@ -143,7 +164,7 @@ class Alphabet:
     def sample_of(self, code: int) -> int:
         return self.samples[self._labels[bisect_right(self._starts, code) - 1]]
 
-    @cached_property
+    @lazy
     def branches(self) -> dict[Layout, bytes]:
         """The layouts after a character's first byte, each with the bytes that lead to it."""
         pairs: list[tuple[int, Layout]] = []

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
-from constrained.grammar.tables import END, Row, Sketch, Table
+from constrained.grammar.tables import ACCEPT, Dfa, DfaState, Nfa
 
 MAX_EDGES = 1500  # of one rule with its callees written out
 MAX_WORK = 600_000  # after which the remaining rules stay as they are
@@ -25,7 +25,7 @@ class _TooLarge(Exception):
 class Inliner:
     """With `scale`, all limits are that many times as high."""
 
-    def __init__(self, tables: Mapping[str, Table], start: str, scale: int) -> None:
+    def __init__(self, tables: Mapping[str, Dfa], start: str, scale: int) -> None:
         self.tables, self._scale = dict(tables), scale
         self._work = self._stop = 0
         self._sizes: dict[str, int] = {}  # of the finished rules that do not call themselves
@@ -59,7 +59,7 @@ class Inliner:
         if name in _symbols(self.tables[name]):
             self.tables[name] = self._without_tail_calls(name, self.tables[name])
 
-    def _affordable(self, table: Table) -> set[str]:
+    def _affordable(self, table: Dfa) -> set[str]:
         costs: dict[str, int] = {}
         for symbol, _ in {edge for _, edges in table for edge in edges.items()}:
             if symbol in self._sizes:
@@ -70,27 +70,27 @@ class Inliner:
                 chosen.add(symbol)
         return chosen
 
-    def _with_callees(self, table: Table, chosen: set[str]) -> Table:
-        sketch = Sketch(self._spend)
+    def _with_callees(self, table: Dfa, chosen: set[str]) -> Dfa:
+        nfa = Nfa(self._spend)
 
         def edge(symbol: str, target: int) -> int:
             if symbol not in chosen:
-                return sketch.add(symbol, target)
-            rows = _embed(sketch, self.tables[symbol], target, sketch.add)
-            return sketch.add(None, *(step for step in sketch.targets[rows[0]] if step != target))
+                return nfa.add(symbol, target)
+            rows = _embed(nfa, self.tables[symbol], target, nfa.add)
+            return nfa.add(None, *(step for step in nfa.targets[rows[0]] if step != target))
 
-        return sketch.table(_embed(sketch, table, END, edge)[0])
+        return nfa.table(_embed(nfa, table, ACCEPT, edge)[0])
 
-    def _without_left_recursion(self, name: str, table: Table) -> Table:
+    def _without_left_recursion(self, name: str, table: Dfa) -> Dfa:
         """`a: b | a c` is `b c*`."""
-        sketch = Sketch(self._spend)
-        rows = _embed(sketch, table, ended := sketch.add(None, END), sketch.add)
+        nfa = Nfa(self._spend)
+        rows = _embed(nfa, table, ended := nfa.add(None, ACCEPT), nfa.add)
         is_nullable, edges = table[0]
-        sketch.targets[ended].append(rows[edges[name]])
-        firsts = [sketch.add(symbol, rows[t]) for symbol, t in edges.items() if symbol != name]
-        return sketch.table(sketch.add(None, *firsts, *[END] * is_nullable))
+        nfa.targets[ended].append(rows[edges[name]])
+        firsts = [nfa.add(symbol, rows[t]) for symbol, t in edges.items() if symbol != name]
+        return nfa.table(nfa.add(None, *firsts, *[ACCEPT] * is_nullable))
 
-    def _without_tail_calls(self, name: str, table: Table) -> Table:
+    def _without_tail_calls(self, name: str, table: Dfa) -> Dfa:
         """A call is a jump if the caller can then end, or else do only what the callee can."""
         finals = [edges.items() for is_final, edges in table if is_final]
         returns = {edges[name] for _, edges in table if name in edges}
@@ -101,31 +101,31 @@ class Inliner:
         if not jumps:
             return table
         marked = [
-            Row(f, {_JUMP if e in jumps else e[0]: e[1] for e in edges.items()})
+            DfaState(f, {_JUMP if e in jumps else e[0]: e[1] for e in edges.items()})
             for f, edges in table
         ]
-        sketch = Sketch(self._spend)
-        entry = sketch.add(None)
-        rows = _embed(sketch, marked, END, lambda s, to: entry if s == _JUMP else sketch.add(s, to))
-        sketch.targets[entry] += (step for step in sketch.targets[rows[0]] if step != END)
-        return sketch.table(rows[0])
+        nfa = Nfa(self._spend)
+        entry = nfa.add(None)
+        rows = _embed(nfa, marked, ACCEPT, lambda s, to: entry if s == _JUMP else nfa.add(s, to))
+        nfa.targets[entry] += (step for step in nfa.targets[rows[0]] if step != ACCEPT)
+        return nfa.table(rows[0])
 
 
-def _embed(sketch: Sketch, table: Table, then: int, edge: Callable[[str, int], int]) -> list[int]:
-    """Copy a table into a sketch, with `edge` making each edge's step. Returns the rows' steps."""
-    rows = [sketch.add(None) for _ in table]
+def _embed(nfa: Nfa, table: Dfa, then: int, edge: Callable[[str, int], int]) -> list[int]:
+    """Copy a table into an NFA, with `edge` making each edge's step. Returns the rows' steps."""
+    rows = [nfa.add(None) for _ in table]
     steps: dict[tuple[str, int], int] = {}
     for row, (is_final, edges) in zip(rows, table, strict=True):
         for key in edges.items():
             steps[key] = steps.get(key) or edge(key[0], rows[key[1]])
-            sketch.targets[row].append(steps[key])
-        sketch.targets[row] += [then] * is_final
+            nfa.targets[row].append(steps[key])
+        nfa.targets[row] += [then] * is_final
     return rows
 
 
-def _symbols(table: Table) -> dict[str, None]:
+def _symbols(table: Dfa) -> dict[str, None]:
     return {symbol: None for _, edges in table for symbol in edges}
 
 
-def _size(table: Table) -> int:
+def _size(table: Dfa) -> int:
     return sum(len(edges) for _, edges in table)

@@ -13,6 +13,7 @@ from lark.grammar import Symbol
 from lark.lexer import Pattern, PatternStr
 
 from constrained.errors import GrammarError, point_at
+from constrained.grammar.json_schema.compiler import JsonSchema
 from constrained.grammar.rules import Alt, Expression, Repeat, Seq
 from constrained.grammar.terminal import Terminal, compile_regex
 
@@ -62,15 +63,23 @@ def _cause(error: BaseException) -> str:
 
 
 class Definitions:
-    """The rules that `start` reaches, their terminals, and the ignored terminals."""
+    """The rules that `start` reaches, their terminals and schemas, and the ignored terminals."""
 
-    def __init__(self, text: str, start: str, path: str | None) -> None:
+    ignores_at_start = True
+
+    def __init__(self, text: str) -> None:
         if len(text) > MAX_TEXT:
             raise GrammarError(f"the grammar is longer than the limit of {MAX_TEXT:,} characters")
         self._text = text
         self.bodies: dict[str, Expression] = {}
         self.terminals: dict[str, Terminal] = {}
+        self.schemas: dict[str, JsonSchema] = {}
         self.ignored: dict[str, Terminal] = {}
+
+
+class StockDefinitions(Definitions):
+    def __init__(self, text: str, start: str, path: str | None) -> None:
+        super().__init__(text)
         try:
             self._load(start, path)
         except (LarkError, OSError, ValueError, OverflowError, re.error, AssertionError) as error:
@@ -144,7 +153,10 @@ class Definitions:
                 raise GrammarError(point_at(self._text, operator.start_pos, message))
             return Repeat(self._convert(item, bound), least, most)
         name = self._symbol(tree, bound)
-        return name if name in self.bodies else self._use(name, ())
+        if name in self.bodies or self._use(name, ()) in self.bodies:
+            return name
+        terminal = self.terminals[name]
+        return Repeat(name, 0, 1) if terminal.pattern and terminal.regex.can_be_empty else name
 
     def _symbol(self, value: Any, bound: Mapping[str, str]) -> str:
         if not isinstance(value, Tree):
@@ -175,7 +187,7 @@ class Definitions:
         for flag in sorted(pattern.flags):  # sorted, so that a fingerprint is the same in every run
             source = f"(?{flag}:{source})"
         try:
-            compile_regex(source)
+            compile_regex(source, False)
         except GrammarError as error:
             spelling = (pattern.raw or name) if name.startswith("__") else name
             raise self._error(spelling, f"the terminal {spelling} {error}") from None

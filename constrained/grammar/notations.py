@@ -4,30 +4,35 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import lark
 
-from constrained.errors import GrammarError, point_at
+from constrained.errors import GrammarError, check_unicode, point_at
+from constrained.grammar.rules import Expression, Repeat
+from constrained.grammar.terminal import Terminal, compile_regex
 
 _GBNF = r"""
 start: rule*
 rule: RULE choice
 choice: sequence ("|" sequence)*
 sequence: item*
-?item: NAME | STRING | CLASS | ANY | "(" choice ")" | item COUNT -> repeat
+?item: NAME | STRING | CLASS | ANY | TOKEN | "(" choice ")" | item COUNT -> repeat
 
 RULE.2: /[\w-]+\s*::=/
 NAME: /[\w-]+/
 STRING: /"(\\.|[^"\\])*"/
 CLASS: /\[(\\.|[^\]\\])*\]/
 ANY: "."
+TOKEN: /!?<[^<>\s]+>/
 COUNT: /[*+?]|\{ *[0-9]+ *(, *[0-9]* *)?\}/
 %ignore /\s+|#[^\n]*/
 """
 _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\?.", re.DOTALL)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {c: c for c in "\\\"[]-^/'"}
+_LONG_REPEAT = re.compile(r"\((?:\?:)?(.*\{\d+,\d+\}.*)\)\{(\d+),(\d\d+)\}", re.DOTALL)
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
@@ -48,6 +53,22 @@ def regex_as_lark(pattern: str) -> str:
     body += "\n" * ("x" in flags)  # ends a closing comment
     whole = _regex_literal(rf"(?=(?{flags}:{body})\Z)(?s:.+)")
     return f"start: MATCH{'?' * bool(re.fullmatch(pattern, ''))}\nMATCH: {whole}\n"
+
+
+def regex_rules(pattern: str) -> tuple[dict[str, Expression], dict[str, Terminal]]:
+    """One terminal or, for a long repeat of a group, a rule that repeats one.
+
+    In a terminal, each count of `(\\w{1,20} ?){1,100}` would need new walks of the vocabulary.
+    """
+    check_unicode("the pattern", pattern)
+    regex = Terminal(pattern, is_whole=True).regex
+    body: Expression = Repeat("MATCH", 0, 1) if re.fullmatch(pattern, "") else "MATCH"
+    found = _LONG_REPEAT.fullmatch(pattern)
+    if found and not regex.lengths and not regex.looks_ahead and not regex.memory.depth:
+        with suppress(GrammarError):  # such as for `(a)|(b){99}`, whose start is no pattern
+            if not compile_regex(found[1], True).can_be_empty:
+                pattern, body = found[1], Repeat("MATCH", int(found[2]), int(found[3]))
+    return {"start": body}, {"MATCH": Terminal(pattern, is_whole=True)}
 
 
 @cache
@@ -96,6 +117,8 @@ class _Translation:
             if token not in self._names:
                 raise self._error(token, f"the rule {token} is not defined")
             return self._names[token]
+        if token.type == "TOKEN":
+            return str(token)
         if token.type != "STRING":
             return _regex_literal(self._class(token))
         text = "".join(character for character, _ in self._characters(token, token[1:-1]))

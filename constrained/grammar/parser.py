@@ -6,9 +6,9 @@ and whatever is learned about one can be kept for the next time.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
-from constrained.grammar.rules import Dot, Rule
+from constrained.grammar.rules import Dot, Rule, Symbol
 
 
 class Continuation:
@@ -30,80 +30,126 @@ END_OF_TEXT = Continuation(None, frozenset())
 UNKNOWN = Continuation(None, frozenset())  # stands in for the stack below a rule
 
 
-class Shape:
-    """What a column's dots decide alone, whatever the stack below them."""
+class Prediction:
+    """The rules that can begin at some dots, by the terminal or the rule that they begin with."""
 
-    def __init__(self, dots: Iterable[Dot]) -> None:
-        self.expected: dict[str, list[tuple[Rule, Dot]]] = {}
-        self.calls: dict[Rule, list[tuple[Rule, Dot]]] = {}
+    __slots__ = ("by_rule", "by_terminal", "dots", "expected")
+
+    def __init__(self, dots: Collection[Dot]) -> None:
+        self.dots = dots
+        self.by_terminal: dict[Symbol, list[tuple[Rule, Dot]]] = {}
+        self.by_rule: dict[Rule, list[tuple[Rule, Dot]]] = {}
+        self.expected: dict[Symbol, object] = {}
         predicted: dict[Rule, None] = {}
         for dot in dots:
-            predicted.update(dot.predicted)
-            self.expected.update((name, []) for name in dot.terminals)
+            predicted.update(dot.predicted if dot.calls else ())
+            self.expected.update(dot.terminals)
         for rule in predicted:
             for name, target in rule.start.terminals.items():
-                self.expected.setdefault(name, []).append((rule, target))
+                self.by_terminal.setdefault(name, []).append((rule, target))
             for callee, target in rule.start.calls.items():
-                self.calls.setdefault(callee, []).append((rule, target))
+                self.by_rule.setdefault(callee, []).append((rule, target))
+        self.expected.update(self.by_terminal)
 
 
 class Column:
-    """The items between two terminals. If the outermost rule can end, what follows that."""
+    """The items between two terminals. If the outermost rule can end, what follows that.
 
-    __slots__ = ("items", "outermost", "shape")
+    The keys of `expected` are the terminals that can come next. Columns with one `key` expect
+    the same.
+    """
+
+    __slots__ = ("expected", "items", "key", "outermost", "prediction", "takes_ignored")
 
     def __init__(
-        self, items: frozenset[Item], outermost: Continuation | None, shape: Shape
+        self, items: Collection[Item], outermost: Continuation | None, prediction: Prediction | None
     ) -> None:
-        self.items, self.outermost, self.shape = items, outermost, shape
+        self.items, self.outermost, self.prediction = items, outermost, prediction
+        self.key: Prediction | Dot
+        self.expected: Mapping[Symbol, object]
+        if prediction:
+            self.key, self.expected = prediction, prediction.expected
+            self.takes_ignored = not items or any(dot.takes_ignored for dot in prediction.dots)
+        else:
+            ((dot, _),) = items
+            self.key, self.expected, self.takes_ignored = dot, dot.terminals, dot.takes_ignored
+
+    @property
+    def dots(self) -> Collection[Dot]:
+        return self.key.dots if isinstance(self.key, Prediction) else (self.key,)
 
 
 class Parser:
     """Makes each column and continuation once."""
 
-    def __init__(self) -> None:
-        self._shapes: dict[frozenset[Dot], Shape] = {}
-        self._columns: dict[tuple[frozenset[Item], Continuation | None], Column] = {}
+    def __init__(self, ignored: Collection[Symbol] = ()) -> None:
+        self._ignored = {"", *ignored}  # "" names no terminal: the place between two
+        self._predictions: dict[frozenset[Dot], Prediction] = {}
+        self._columns: dict[object, Column] = {}
         self._continuations: dict[tuple[Rule | None, frozenset[Item]], Continuation] = {}
         self._returns: dict[Continuation, list[Item]] = {}
-        self._after: dict[tuple[Column, str], Column] = {}
-        self.size = 0  # items held
+        self._after: dict[tuple[Column, Symbol], Column] = {}
+        self._resumed: dict[Continuation, Column] = {}
+        self.work = 0  # items handled
 
     def column(self, kernel: Iterable[Item]) -> Column:
         """The column of some items, and of all that resume because one of them can end."""
         items, ended, outermost = set(), set(), None
-        stack = list(kernel)
-        while stack:
-            item = dot, continuation = stack.pop()
-            if not dot.is_last:
+        queue = list(kernel)
+        for item in queue:  # which grows meanwhile
+            dot, continuation = item
+            if not dot.is_final:
                 items.add(item)
-            if dot.is_final and continuation not in ended:
+                continue
+            if dot.terminals or dot.calls:
+                items.add(item)
+            if continuation not in ended:
                 ended.add(continuation)
                 if not continuation.callers:
                     outermost = continuation
-                stack += self.returns(continuation)
-        return self._interned(frozenset(items), outermost)
+                queue += self.returns(continuation)
+        self.work += len(queue)
+        return self._interned(items, outermost)
 
-    def merged(self, a: Column, b: Column) -> Column:
-        return self._interned(a.items | b.items, a.outermost or b.outermost)
+    def merged(self, columns: Collection[Column]) -> Column:
+        items = set[Item]().union(*(column.items for column in columns))
+        self.work += len(items) * len(columns) // 16
+        return self._interned(items, next((c.outermost for c in columns if c.outermost), None))
 
-    def _interned(self, items: frozenset[Item], outermost: Continuation | None) -> Column:
-        column = self._columns.get((items, outermost))
+    def _interned(self, items: Collection[Item], outermost: Continuation | None) -> Column:
+        is_lone = len(items) == 1
+        key = tuple(items) if is_lone else frozenset(items), outermost
+        column = self._columns.get(key)
         if column is None:
-            self.size += 1 + len(items)
-            column = self._columns[items, outermost] = Column(items, outermost, self._shape(items))
+            is_plain = is_lone and not next(iter(items))[0].calls
+            prediction = None if is_plain else self._prediction(items)
+            column = self._columns[key] = Column(key[0], outermost, prediction)
         return column
 
-    def after(self, column: Column, terminal: str) -> Column:
+    def after(self, column: Column, terminal: Symbol) -> Column:
+        if terminal in self._ignored:
+            return column
         result = self._after.get((column, terminal))
         if result is None:
-            kernel = [
-                (dot.terminals[terminal], k) for dot, k in column.items if terminal in dot.terminals
-            ]
-            for rule, target in column.shape.expected[terminal]:
-                kernel.append((target, self._continuation(rule, column.items, column.shape)))
-            result = self._after[column, terminal] = self.column(kernel)
+            if prediction := column.prediction:
+                items = column.items
+                kernel = [(d.terminals[terminal], k) for d, k in items if terminal in d.terminals]
+                for rule, target in prediction.by_terminal.get(terminal, ()):
+                    kernel.append((target, self._continuation(rule, items, prediction)))
+                self.work += len(items)
+                result = self.column(kernel)
+            else:
+                ((dot, continuation),) = column.items
+                item = dot.terminals[terminal], continuation
+                result = self.column([item]) if item[0].is_final else self._interned((item,), None)
+            self._after[column, terminal] = result
         return result
+
+    def resumed(self, continuation: Continuation) -> Column:
+        """The column once a rule has ended."""
+        if continuation not in self._resumed:
+            self._resumed[continuation] = self.column(self.returns(continuation))
+        return self._resumed[continuation]
 
     def returns(self, continuation: Continuation) -> list[Item]:
         items = self._returns.get(continuation)
@@ -112,24 +158,26 @@ class Parser:
             items = [] if rule else list(callers)
             if rule:
                 items += [(dot.calls[rule], k) for dot, k in callers if rule in dot.calls]
-                shape = self._shape(callers)
-                for outer, target in shape.calls.get(rule, ()):
-                    items.append((target, self._continuation(outer, callers, shape)))
+                prediction = self._prediction(callers)
+                for outer, target in prediction.by_rule.get(rule, ()):
+                    items.append((target, self._continuation(outer, callers, prediction)))
             self._returns[continuation] = items
         return items
 
-    def _shape(self, items: frozenset[Item]) -> Shape:
+    def _prediction(self, items: Collection[Item]) -> Prediction:
         dots = frozenset([dot for dot, _ in items])
-        shape = self._shapes.get(dots)
-        if shape is None:
-            shape = self._shapes[dots] = Shape(dots)
-        return shape
+        prediction = self._predictions.get(dots)
+        if prediction is None:
+            prediction = self._predictions[dots] = Prediction(dots)
+        return prediction
 
-    def _continuation(self, rule: Rule, items: frozenset[Item], shape: Shape) -> Continuation:
+    def _continuation(
+        self, rule: Rule, items: Collection[Item], prediction: Prediction
+    ) -> Continuation:
         # A rule that is only called last needs no frame of its own: right recursion stays flat.
         while True:
             direct = [(dot.calls[rule], k) for dot, k in items if rule in dot.calls]
-            indirect = shape.calls.get(rule, [])
+            indirect = prediction.by_rule.get(rule, [])
             if len(direct) == 1 and not indirect and direct[0][0].is_last:
                 return direct[0][1]
             if direct or len(indirect) != 1 or not indirect[0][1].is_last:
@@ -138,8 +186,7 @@ class Parser:
         key: tuple[Rule | None, frozenset[Item]] = None, frozenset(direct)
         if indirect:
             key = rule, frozenset([item for item in items if rule in item[0].predicted])
-        continuation = self._continuations.get(key)
-        if continuation is None:
-            self.size += len(key[1])
-            continuation = self._continuations[key] = Continuation(*key)
-        return continuation
+        self.work += len(items)
+        return self._continuations.get(key) or self._continuations.setdefault(
+            key, Continuation(*key)
+        )

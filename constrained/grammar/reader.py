@@ -5,20 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from constrained.grammar.parser import Column, Parser, Shape
-from constrained.grammar.scanner import Boundary, Scanner
+from constrained.grammar.parser import Column, Parser
+from constrained.grammar.patterns import Boundary
+from constrained.grammar.rules import Symbol
+from constrained.grammar.scanner import Scanner
 
-# One reading of the text so far: the scanner of the terminal in progress, the column after that
-# terminal, and its name.
-Reading = tuple[Scanner, Column, str]
+# One reading of the text so far: the state of the terminal in progress, the column in which that
+# terminal began, and its name. Between two terminals the name is "".
+Reading = tuple[Scanner, Column, Symbol]
 
 FEW_READINGS = 3
+STRIDE = 64  # bytes, after which all readings meet, so that those alike can be joined
 
 
 class Mark(NamedTuple):
     """A terminal began at `offset`. A reading's marks are chained, the latest first."""
 
-    name: str
+    name: Symbol
     offset: int
     previous: Mark | None
 
@@ -31,89 +34,118 @@ class Reader:
 
     def __init__(
         self,
-        begin: Callable[[str, Boundary], Scanner],
+        begin: Callable[[Symbol, Boundary], Scanner],
         ignored: Collection[str],
-        parts: Collection[str],
+        parts: Collection[Symbol],
     ) -> None:
-        self.parser = Parser()
+        self.parser = Parser(ignored)
         self._begin, self._ignored, self._parts = begin, ignored, parts
-        self._starts: dict[tuple[Shape, Boundary, int], list[tuple[str, Scanner]]] = {}
+        self._starts: dict[tuple[object, Boundary, int], list[tuple[Symbol, Scanner]]] = {}
 
     def read(self, readings: Readings, data: bytes, start: int = 0) -> tuple[Readings, int]:
         """Read from `start` while some reading lasts. Returns the last ones and their offset."""
-        for offset in range(start, len(data)):
-            byte = data[offset]
-            following: Readings = {}
+        parts, after, size = self._parts, self.parser.after, len(data)
+        waiting: dict[int, Readings] = {}  # each reading runs ahead until its terminal can end
+        offset = start
+        while offset < size:
+            byte, stop = data[offset], min(size, offset + STRIDE - offset % STRIDE)
             for (scanner, column, name), mark in readings.items():
-                if byte in scanner.moves:
-                    following[scanner.moves[byte], column, name] = mark
+                if byte in scanner.first_bytes:
+                    state, end = _run(scanner, data, offset, stop)
+                    waiting.setdefault(end, {})[state, column, name] = mark
                 for boundary in scanner.ends:
-                    starts = self._starts.get((column.shape, boundary, byte))
+                    here = after(column, name)
+                    starts = self._starts.get((here.key, boundary, byte))
                     if starts is None:
-                        starts = self._find_starts(column, boundary, byte)
-                    for begun, state in starts:
-                        marked = begun in self._parts or name in self._parts
-                        following.setdefault(
-                            (state, self.after(column, begun), begun),
-                            Mark(begun, offset, mark) if marked else mark,
+                        starts = self._find_starts(here, boundary, byte)
+                    for begun, first in starts:
+                        state, end = _run(first, data, offset, stop)
+                        is_marked = parts and (begun in parts or name in parts)
+                        waiting.setdefault(end, {}).setdefault(
+                            (state, here, begun), Mark(begun, offset, mark) if is_marked else mark
                         )
-            if not following:
-                return readings, offset
-            readings = following if len(following) <= FEW_READINGS else self._merged(following)
-        return readings, len(data)
+            waiting.pop(offset, None)
+            if not waiting:
+                break
+            readings = waiting.pop(offset := min(waiting))
+            if len(readings) > FEW_READINGS:
+                readings = self._merged(readings)
+        return readings, offset
+
+    def read_special(self, readings: Readings, token: int) -> Readings:
+        """Read a token by its id."""
+        following: Readings = {}
+        for (scanner, column, name), mark in readings.items():
+            if token in scanner.specials:
+                following[scanner.specials[token], column, name] = mark
+            for boundary in scanner.ends:
+                here = self.parser.after(column, name)
+                for begun, first in self.openings(here, boundary):
+                    if token in first.specials:
+                        following[first.specials[token], here, begun] = Mark(begun, 0, mark)
+        return following
 
     def _merged(self, readings: Readings) -> Readings:
         """Join those that differ only in the column, or each ambiguity would double them."""
-        columns: dict[tuple[Scanner, str, int], tuple[Column, Mark | None]] = {}
+        if len({scanner for scanner, _, _ in readings}) == len(readings):
+            return readings
+        groups: dict[tuple[Scanner, Symbol, int], tuple[list[Column], Mark | None]] = {}
         for (scanner, column, name), mark in readings.items():
-            if earlier := columns.get(key := (scanner, name, id(mark))):
-                column = self.parser.merged(earlier[0], column)
-            columns[key] = column, mark
+            groups.setdefault((scanner, name, id(mark)), ([], mark))[0].append(column)
         return {
-            (scanner, column, name): mark for (scanner, name, _), (column, mark) in columns.items()
+            (scanner, self.parser.merged(columns) if columns[1:] else columns[0], name): mark
+            for (scanner, name, _), (columns, mark) in groups.items()
         }
 
-    def after(self, column: Column, name: str) -> Column:
-        return column if name in self._ignored else self.parser.after(column, name)
-
-    def candidates(self, column: Column) -> list[str]:
-        return [*column.shape.expected, *self._ignored]
+    def openings(self, column: Column, boundary: Boundary) -> list[tuple[Symbol, Scanner]]:
+        """The terminals that can begin here, ignored ones too, each with its first state."""
+        names = (*column.expected, *self._ignored) if column.takes_ignored else column.expected
+        return [(name, self._begin(name, boundary)) for name in names]
 
     def _find_starts(
         self, column: Column, boundary: Boundary, byte: int
-    ) -> list[tuple[str, Scanner]]:
-        moves = ((name, self._begin(name, boundary).moves) for name in self.candidates(column))
-        starts = [(name, first[byte]) for name, first in moves if byte in first]
-        self._starts[column.shape, boundary, byte] = starts
+    ) -> list[tuple[Symbol, Scanner]]:
+        openings = self.openings(column, boundary)
+        starts = [opening for opening in openings if byte in opening[1].first_bytes]
+        self._starts[column.key, boundary, byte] = starts
         return starts
 
+    def is_complete(self, reading: Reading) -> bool:
+        scanner, column, name = reading
+        for end in scanner.ends:
+            if end.can_end_text:
+                return self.parser.after(column, name).outermost is not None
+        return False
 
-def is_complete(reading: Reading) -> bool:
-    scanner, column, _ = reading
-    return column.outermost is not None and any(end.can_end_text for end in scanner.ends)
+    def expectation(self, readings: Iterable[Reading], spell: Callable[[Symbol], str]) -> str:
+        """What could come next, in words."""
+
+        def options() -> Iterator[str]:
+            for reading in readings:
+                scanner, column, name = reading
+                is_ignored = name in self._ignored
+                if scanner.moves and name and not is_ignored:
+                    yield f"{'more' if scanner.ends else 'the rest'} of {spell(name)}"
+                if scanner.ends or is_ignored:
+                    yield from map(spell, self.parser.after(column, name).expected)
+                if self.is_complete(reading):
+                    yield "the end"
+
+        found = sorted(set(options())) or ["nothing"]
+        others = f" or {len(found) - 12} others" if len(found) > 12 else ""
+        return " or ".join(found[:12]) + others
+
+
+def _run(scanner: Scanner, data: bytes, offset: int, stop: int) -> tuple[Scanner, int]:
+    if scanner.ends:
+        scanner, offset = scanner.moves[data[offset]], offset + 1
+    return scanner.run(data, offset, stop)
 
 
 def spans(mark: Mark | None, end: int) -> list[tuple[str, int, int]]:
     """The name, start and end of each marked terminal, in order."""
     found = []
     while mark is not None:
-        found.append((mark.name, mark.offset, end))
+        found.append((str(mark.name), mark.offset, end))
         end, mark = mark.offset, mark.previous
     return found[::-1]
-
-
-def expectation(readings: Iterable[Reading], spell: Callable[[str], str]) -> str:
-    """What could come next, in words."""
-
-    def options() -> Iterator[str]:
-        for reading in readings:
-            scanner, column, name = reading
-            if scanner.moves and name and not name.startswith("%"):
-                yield f"{'more' if scanner.ends else 'the rest'} of {spell(name)}"
-            if scanner.ends or name.startswith("%"):
-                yield from map(spell, column.shape.expected)
-            if is_complete(reading):
-                yield "the end"
-
-    found = sorted(set(options())) or ["nothing"]
-    return " or ".join(found[:12]) + (f" or {len(found) - 12} others" if len(found) > 12 else "")

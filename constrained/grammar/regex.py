@@ -14,6 +14,7 @@ from constrained.grammar.charset import ANY, NEWLINE, CharSet, category, ignorin
 _parser = import_module("re._parser")  # Python's own reading of a pattern, which Lark uses too
 
 MAX_NODES = 500_000
+LONG_REPEAT = 24  # from which on a repeat is counted beside the state, not written out
 FAR = 1 << 40  # the distance of a node that reaches no match
 
 
@@ -27,20 +28,21 @@ class Kind(Enum):
     MATCH = auto()
 
 
-class Node:
+class NfaState:
     """`distance` counts the bytes of the shortest way to a match, lookarounds aside."""
 
-    __slots__ = ("chars", "distance", "kind", "next", "options", "positive", "width")
-    next: Node
+    __slots__ = ("chars", "distance", "is_literal", "kind", "next", "options", "positive", "width")
+    next: NfaState
     chars: CharSet
+    is_literal: bool  # written as a character, not as a class
     positive: bool
     width: int
 
-    def __init__(self, kind: Kind, distance: int, options: tuple[Node, ...] = ()) -> None:
+    def __init__(self, kind: Kind, distance: int, options: tuple[NfaState, ...] = ()) -> None:
         self.kind, self.distance, self.options = kind, distance, options
 
 
-MATCH = Node(Kind.MATCH, 0)
+MATCH = NfaState(Kind.MATCH, 0)
 
 
 class Memory(NamedTuple):
@@ -75,29 +77,31 @@ _REFUSED = {
 class Regex:
     """A compiled pattern, and the facts about it that decide how it is scanned.
 
-    If it `is_whole` it is read as by `re.fullmatch`: no branch gives way to an earlier one.
+    If it `is_whole` it is read as by `re.fullmatch`: no branch gives way to an earlier one. With
+    `lengths`, its one long repeat is left unbounded, and the match must be of those lengths.
     """
 
-    def __init__(self, source: str, is_whole: bool = False) -> None:
+    def __init__(self, source: str, is_whole: bool) -> None:
         self.is_whole = is_whole
         self.memory = Memory()
         self.looks_ahead = False
         self.is_narrow = True  # no class and no repeat: the pattern lists its strings
+        self.literals: set[str] = set()
         self._size = 0
         self._behind = 0  # total width of the lookbehinds around the item being built
         try:
             tree = _parser.parse(source)
         except (re.error, OverflowError, ValueError) as error:
             raise GrammarError(f"is not a valid regular expression: {error}") from None
-        if tree.getwidth()[0] == 0 and not is_whole:
-            raise GrammarError("can match the empty text, which Lark does not allow")
+        self.can_be_empty = tree.getwidth()[0] == 0
+        self.lengths = _lift_count(tree)
         self.start = self._sequence(tree, MATCH, tree.state.flags)
         self.looks_before_start = self.memory.depth > 0 and self._reads_before_start()
 
     def is_tag_shaped(self) -> bool:
         """Whether every match opens with < and closes with >."""
 
-        def firsts(node: Node) -> Iterator[Node]:
+        def firsts(node: NfaState) -> Iterator[NfaState]:
             return (n for n in _walk(node, through_chars=False) if n.kind is Kind.CHAR)
 
         if any(node.chars != CharSet.of("<") for node in firsts(self.start)):
@@ -109,26 +113,30 @@ class Regex:
             if node.kind is Kind.CHAR
         )
 
-    def _node(self, kind: Kind, then: Node, options: tuple[Node, ...] = ()) -> Node:
+    def _node(self, kind: Kind, then: NfaState, options: tuple[NfaState, ...] = ()) -> NfaState:
         self._size += 1
         if self._size > MAX_NODES:
             raise GrammarError(f"is too large: over {MAX_NODES:,} steps with repeats written out")
-        node = Node(kind, then.distance, options)
+        node = NfaState(kind, then.distance, options)
         node.next = then
         return node
 
-    def _split(self, *options: Node) -> Node:
+    def _split(self, *options: NfaState) -> NfaState:
         return self._node(Kind.SPLIT, min(options, key=lambda node: node.distance), options)
 
-    def _sequence(self, items: Any, then: Node, flags: int) -> Node:
+    def _sequence(self, items: Any, then: NfaState, flags: int) -> NfaState:
         for op, argument in reversed(list(items)):
             then = self._item(op.name, argument, then, flags)
         return then
 
-    def _item(self, op: str, argument: Any, then: Node, flags: int) -> Node:
+    def _item(self, op: str, argument: Any, then: NfaState, flags: int) -> NfaState:
         if op in _ONE_CHARACTER:
             self.is_narrow &= op == "LITERAL"
-            return self._character(_characters(op, argument, flags), then)
+            node = self._character(_characters(op, argument, flags), then)
+            if op == "LITERAL":
+                node.is_literal = True
+                self.literals.add(chr(argument))
+            return node
         if op == "FAILURE":
             return self._character(~ANY, then)
         if op == "BRANCH":
@@ -151,33 +159,38 @@ class Regex:
             return self._repeat(argument, True, then, stop, flags)
         raise GrammarError(f"holds {_REFUSED.get(op, op)}")
 
-    def _character(self, chars: CharSet, then: Node) -> Node:
+    def _character(self, chars: CharSet, then: NfaState) -> NfaState:
         node = self._node(Kind.CHAR, then)
-        node.chars = chars
+        node.chars, node.is_literal = chars, False
         node.distance += chars.shortest_bytes() if chars.edges else FAR
         if self._behind:
             self.memory = self.memory.merged(Memory(self._behind, frozenset([chars])))
         return node
 
-    def _look(self, direction: int, items: Any, positive: bool, then: Node, flags: int) -> Node:
+    def _look(
+        self, direction: int, items: Any, positive: bool, then: NfaState, flags: int
+    ) -> NfaState:
         width, widest = items.getwidth() if direction < 0 else (0, 0)
         if width != widest:
             raise GrammarError("holds a lookbehind of no fixed width, which Python does not allow")
         self.looks_ahead |= direction > 0
         self._behind += width
-        body = self._sequence(items, MATCH, flags)
+        written = set(self.literals)  # what is only looked at is not written
+        body, self.literals = self._sequence(items, MATCH, flags), written
         self._behind -= width
         node = self._node(Kind.AHEAD if direction > 0 else Kind.BEHIND, then, (body,))
         node.positive, node.width = positive, width
         return node
 
-    def _repeat(self, argument: Any, greedy: bool, then: Node, stop: Node, flags: int) -> Node:
+    def _repeat(
+        self, argument: Any, greedy: bool, then: NfaState, stop: NfaState, flags: int
+    ) -> NfaState:
         """`then` follows the last possible round, and `stop` any earlier one."""
         least, most, items = argument
         self.is_narrow &= most == 1
         can_be_empty = items.getwidth()[0] == 0
 
-        def optional_round(after: Node) -> tuple[Node, Node]:
+        def optional_round(after: NfaState) -> tuple[NfaState, NfaState]:
             if can_be_empty:
                 leave = self._node(Kind.LEAVE, after)
                 body = self._node(Kind.ENTER, self._sequence(items, leave, flags))
@@ -198,7 +211,7 @@ class Regex:
 
     def _reads_before_start(self) -> bool:
         depth = self.memory.depth
-        earliest: dict[Node, int] = {}
+        earliest: dict[NfaState, int] = {}
         stack = [(self.start, 0)]
         while stack:
             node, offset = stack.pop()
@@ -213,7 +226,25 @@ class Regex:
         return False
 
 
-def _walk(start: Node, *, through_chars: bool) -> set[Node]:
+def _lift_count(tree: Any) -> tuple[int, int | None] | None:
+    """Turn a pattern's one repeat, if it is long and of single characters, into a star."""
+    items = list(tree)
+    while len(items) == 1 and items[0][0].name == "SUBPATTERN":
+        items = list(tree := items[0][1][3])
+    widths = [_parser.SubPattern(tree.state, [item]).getwidth() for item in items]
+    loose = [i for i, (low, high) in enumerate(widths) if low != high or low >= LONG_REPEAT]
+    if len(loose) != 1 or items[loose[0]][0].name != "MAX_REPEAT":
+        return None
+    op, (least, most, body) = items[loose[0]]
+    is_open = most == _parser.MAXREPEAT
+    if body.getwidth() != (1, 1) or (least if is_open else most) < LONG_REPEAT:
+        return None
+    tree[loose[0]] = op, (min(least, 1), _parser.MAXREPEAT, body)
+    shortest = sum(low for low, _ in widths)
+    return shortest, None if is_open else shortest + most - least
+
+
+def _walk(start: NfaState, *, through_chars: bool) -> set[NfaState]:
     seen, stack = set(), [start]
     while stack:
         node = stack.pop()

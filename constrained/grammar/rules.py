@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from functools import cached_property, partial
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from constrained.errors import GrammarError
 from constrained.grammar.inlining import Inliner
-from constrained.grammar.tables import END, Sketch, Table
+from constrained.grammar.scanner import Scanner
+from constrained.grammar.tables import ACCEPT, Dfa, Nfa
+from constrained.lazy import lazy
 
 MAX_STEPS = 2_000_000  # of work on one grammar's rules, which keeps a refusal within seconds
 
@@ -27,6 +30,7 @@ class Repeat(NamedTuple):
     most: int | None
 
 
+Symbol = str | Scanner  # a terminal's name or, where it has none, its first state
 Expression = str | Seq | Alt | Repeat  # a string names a rule or a terminal
 
 
@@ -43,16 +47,28 @@ def symbols(expression: Expression) -> Iterator[str]:
 class Dot:
     """A place in a rule. A rule that can be empty is optional in its callers, so no call is."""
 
+    terminals: dict[Symbol, Dot]
+    calls: dict[Rule, Dot]
+    takes_ignored = True  # whether ignored text may stand here
+
     def __init__(self, is_final: bool) -> None:
-        self.is_final = is_final
-        self.terminals: dict[str, Dot] = {}
-        self.calls: dict[Rule, Dot] = {}
+        self.is_final, self.terminals, self.calls = is_final, {}, {}
 
-    @cached_property
+    @property
     def is_last(self) -> bool:
-        return not self.terminals and not self.calls
+        return self.is_final and not self.terminals and not self.calls
 
-    @cached_property
+    def without_ignored(self) -> Dot:
+        other = Dot(self.is_final)
+        other.terminals, other.calls, other.takes_ignored = self.terminals, self.calls, False
+        return other
+
+    @property
+    def ways_out(self) -> Iterable[tuple[Symbol | Rule, Dot]]:
+        """Edges among which the shortest way to the rule's end begins."""
+        return chain(self.terminals.items(), self.calls.items())
+
+    @lazy
     def predicted(self) -> dict[Rule, None]:
         """The rules that can begin here, directly or as the first symbol of another."""
         found = dict.fromkeys(self.calls)
@@ -69,19 +85,36 @@ class Rule:
 
 
 class Rules:
-    """The rules that `start` reaches. With `inline`, no effort is spared to make them one."""
+    """All that the parser knows of a grammar. If it `is_lazy`, only `start` is there at first."""
 
-    def __init__(self, bodies: Mapping[str, Expression], start: str, *, inline: bool) -> None:
-        self._bodies, self.inline = bodies, inline
+    is_lazy, inline, size = True, False, 0
+
+    def __init__(self, start: Dot) -> None:
+        self.start, self.dots, self.terminals = start, [start], set[str]()
+
+
+class CompiledRules(Rules):
+    """The rules that `start` reaches. With `inline`, no effort is spared to make them one.
+
+    The names of `given` stand for rules that are made elsewhere.
+    """
+
+    is_lazy = False
+
+    def __init__(
+        self, bodies: Mapping[str, Expression], start: str, given: Mapping[str, Rule], inline: bool
+    ) -> None:
+        self._bodies, self._given, self.inline = bodies, given, inline
         self._productive = self._deriving(through_terminals=True)
         if start not in self._productive:
             raise GrammarError(f"the rule {start!r} never ends, so the grammar has no sentence")
         self._nullable = self._deriving(through_terminals=False)
         self._work = 0
         tables = {name: self._compile(name) for name in bodies if name in self._productive}
-        self.dots: list[Dot] = []
+        self.dots = []
         self.start = self._link(Inliner(tables, start, 10 if inline else 1).tables, start)
-        self.terminals = {name for dot in self.dots for name in dot.terminals}
+        self.terminals = {str(name) for dot in self.dots for name in dot.terminals}
+        self.size = sum(len(dot.terminals) + len(dot.calls) for dot in self.dots)
 
     def _deriving(self, *, through_terminals: bool) -> set[str]:
         """The rules that derive some text or, without terminals, the empty text."""
@@ -103,9 +136,9 @@ class Rules:
         if self._work > MAX_STEPS:
             raise GrammarError(f"the rule {name!r} makes the grammar too large to compile")
 
-    def _compile(self, name: str) -> Table:
-        sketch = Sketch(partial(self._spend, name))
-        add = sketch.add
+    def _compile(self, name: str) -> Dfa:
+        nfa = Nfa(partial(self._spend, name))
+        add = nfa.add
 
         def build(expression: Expression, then: int) -> int:
             match expression:
@@ -119,7 +152,7 @@ class Rules:
                     stop = then
                     if most is None:
                         loop = add(None, stop)
-                        sketch.targets[loop].append(body := build(item, loop))
+                        nfa.targets[loop].append(body := build(item, loop))
                         then, least = (body, least - 1) if least else (loop, 0)
                     for _ in range(0 if most is None else most - least):
                         then = add(None, build(item, then), stop)
@@ -130,15 +163,15 @@ class Rules:
                     then = add(None, step, then) if expression in self._nullable else step
             return then
 
-        return sketch.table(build(self._bodies[name], END))
+        return nfa.table(build(self._bodies[name], ACCEPT))
 
-    def _link(self, tables: Mapping[str, Table], start: str) -> Dot:
-        rules, waiting = {start: Rule()}, [start]
+    def _link(self, tables: Mapping[str, Dfa], start: str) -> Dot:
+        rules, waiting = {**self._given, start: Rule()}, [start]
         for name in waiting:  # which grows meanwhile
             dots = [Dot(is_final) for is_final, _ in tables[name]]
             for dot, (_, edges) in zip(dots, tables[name], strict=True):
                 for symbol, target in edges.items():
-                    if symbol not in tables:
+                    if symbol not in tables and symbol not in rules:
                         dot.terminals[symbol] = dots[target]
                         continue
                     if symbol not in rules:

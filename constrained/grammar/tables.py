@@ -1,23 +1,23 @@
-"""Finite automata over symbols: a sketch that is easy to build, and the table made from it."""
+"""Finite automata over symbols: an NFA that is easy to build, and the DFA made from it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-END = 0  # the step at which a rule ends
+ACCEPT = 0  # the step at which a rule ends
 MAX_MINIMISED = 400  # states; a longer chain would take as many rounds
 
 
-class Row(NamedTuple):
+class DfaState(NamedTuple):
     is_final: bool
     edges: dict[str, int]
 
 
-Table = list[Row]  # it starts in row 0
+Dfa = list[DfaState]  # it starts in row 0
 
 
-class Sketch:
+class Nfa:
     """An NFA. A step reads its symbol, or nothing, and goes on to any of its targets.
 
     `spend` is told of all work, and may raise to stop it.
@@ -34,7 +34,7 @@ class Sketch:
         self.targets.append(list(targets))
         return len(self.targets) - 1
 
-    def table(self, start: int) -> Table:
+    def table(self, start: int) -> Dfa:
         numbers: dict[frozenset[int], int] = {}
         by_seeds: dict[tuple[int, ...], int] = {}
         places: list[frozenset[int]] = []
@@ -55,8 +55,10 @@ class Sketch:
             for step in sorted(place, reverse=True):
                 if symbol := self._symbols[step]:
                     targets.setdefault(symbol, []).extend(self.targets[step])
-            table.append(Row(END in place, {s: row_at(*seeds) for s, seeds in targets.items()}))
-        return _minimised(table) if len(table) <= MAX_MINIMISED else table
+            table.append(
+                DfaState(ACCEPT in place, {s: row_at(*seeds) for s, seeds in targets.items()})
+            )
+        return _minimised(table, self._spend) if len(table) <= MAX_MINIMISED else table
 
     def _closure(self, seeds: tuple[int, ...]) -> frozenset[int]:
         seen, stack, symbols = set(), list(seeds), self._symbols
@@ -65,10 +67,10 @@ class Sketch:
                 seen.add(step)
                 stack += () if symbols[step] else self.targets[step]
         self._spend(len(seen))
-        return frozenset([step for step in seen if step == END or symbols[step]])
+        return frozenset([step for step in seen if step == ACCEPT or symbols[step]])
 
 
-def _minimised(table: Table) -> Table:
+def _minimised(table: Dfa, spend: Callable[[int], None]) -> Dfa:
     """Moore's method: split classes of rows until each one's members lead to the same classes."""
     numbers: dict[object, int] = {}
     classes = [numbers.setdefault((f, frozenset(edges)), len(numbers)) for f, edges in table]
@@ -76,9 +78,10 @@ def _minimised(table: Table) -> Table:
     count = 0
     while count < len(numbers) < len(table):
         count, numbers = len(numbers), {}
+        spend(len(table) // 2)
         classes = [
             numbers.setdefault((own, *[classes[target] for target in row]), len(numbers))
             for own, row in zip(classes, targets, strict=True)
         ]
     rows = dict(zip(classes, table, strict=True)).values()
-    return [Row(f, {symbol: classes[target] for symbol, target in e.items()}) for f, e in rows]
+    return [DfaState(f, {symbol: classes[target] for symbol, target in e.items()}) for f, e in rows]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from constrained.grammar.charset import CharSet, alphabet
-from constrained.grammar.regex import MATCH, Kind, Memory, Node
+from constrained.grammar.regex import MATCH, Kind, Memory, NfaState
 
 
 class Claim(NamedTuple):
@@ -21,11 +21,11 @@ class Claim(NamedTuple):
 
 
 Claims = frozenset[Claim]
-Thread = tuple[Node, Claims]
+Thread = tuple[NfaState, Claims]
 Behind = tuple[int, ...]  # the last few characters read
 
 NO_CLAIMS: Claims = frozenset()
-MATCHED_EARLIER = Node(Kind.MATCH, 0)  # stays in line until its claims are decided
+MATCHED_EARLIER = NfaState(Kind.MATCH, 0)  # stays in line until its claims are decided
 
 
 def claim(claims: Claims, positive: bool, threads: Iterable[Thread]) -> Claims | None:
@@ -41,7 +41,9 @@ def expand(seeds: list[Thread], behind: Behind) -> list[Thread]:
     """Follow the steps that read nothing, until each thread waits for a character or matches."""
     threads: dict[Thread, None] = {}
     seen = set()
-    stack: list[tuple[Node, Claims, tuple[Node, ...]]] = [(*seed, ()) for seed in reversed(seeds)]
+    stack: list[tuple[NfaState, Claims, tuple[NfaState, ...]]] = [
+        (*seed, ()) for seed in reversed(seeds)
+    ]
     while stack:
         entry = node, claims, empty_rounds = stack.pop()
         if entry in seen:
@@ -64,7 +66,7 @@ def expand(seeds: list[Thread], behind: Behind) -> list[Thread]:
     return list(threads)
 
 
-def _look(node: Node, behind: Behind) -> list[Thread]:
+def _look(node: NfaState, behind: Behind) -> list[Thread]:
     start = len(behind) - node.width
     if start < 0:
         return []

@@ -207,7 +207,7 @@ class LogitsProcessor:
     def _read(self, run: _Run, ids: Array) -> Result:
         step = run.roots[ids[: run.width].tobytes()]
         vocabulary, reason = self.automaton.vocabulary, None
-        builder = ResultBuilder(vocabulary.spelling, vocabulary.strips_space)
+        builder = ResultBuilder(vocabulary.spelling, vocabulary.strips_space, self.automaton.tag)
         for token in ids[run.width :].tolist():
             if (state := step.child(token).state) is None:
                 break

@@ -12,22 +12,22 @@ from typing import Any
 from constrained.automaton.automaton import Automaton
 from constrained.automaton.logits import Logits
 from constrained.automaton.state import State
-from constrained.automaton.vocabulary import Vocabulary
+from constrained.automaton.thinking import TAG
 from constrained.boxes.formats import format_names
 from constrained.boxes.language import box_grammar
 from constrained.errors import ConstrainedError, InputError
 from constrained.grammar.grammar import Grammar
+from constrained.vocabulary.vocabulary import Vocabulary
 
 KEY = "constrained"
 
 _log = logging.getLogger(KEY)
-_automaton = lru_cache(maxsize=64)(Automaton)
 
 
-def grammar_for(wish: Any) -> Grammar:
-    """From a mapping, or its JSON, with "lark", "gbnf", "regex" or "format", and their options."""
+def grammar_for(spec: Any) -> Grammar:
+    """From a mapping, or its JSON, with a notation's name as a key, and that one's options."""
     try:
-        return _grammar(wish if isinstance(wish, str) else json.dumps(wish, sort_keys=True))
+        return _grammar(spec if isinstance(spec, str) else json.dumps(spec))
     except (ConstrainedError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"bad {KEY} argument: {error}") from None
 
@@ -35,6 +35,13 @@ def grammar_for(wish: Any) -> Grammar:
 @lru_cache(maxsize=64)
 def _grammar(text: str) -> Grammar:
     options = dict(json.loads(text))
+    tag, max_thinking = options.pop("after", None), options.pop("max_thinking", None)
+    if tag is None and max_thinking is None:
+        return _read(options)
+    return _read(options).after(TAG if tag is None else tag, max_thinking)
+
+
+def _read(options: dict[str, Any]) -> Grammar:
     # A request comes from a stranger, so it may name no file of the server's.
     if "lark" in options:
         source = options.pop("lark")
@@ -49,10 +56,12 @@ def _grammar(text: str) -> Grammar:
         return Grammar.from_gbnf(options.pop("gbnf"), **options)
     if "regex" in options:
         return Grammar.from_regex(options.pop("regex"), **options)
-    raise InputError('it needs one of "lark", "gbnf", "regex" and "format"')
+    if "schema" in options:
+        return Grammar.from_json_schema(options.pop("schema"), **options)
+    raise InputError('it needs one of "schema", "lark", "gbnf", "regex" and "format"')
 
 
-class Slots:
+class RequestStates:
     """The state of each constrained request, by the server's slot.
 
     A request that cannot go on gets only the end token, and its cause is logged. So it ends with
@@ -66,17 +75,17 @@ class Slots:
     def __contains__(self, slot: int) -> bool:
         return slot in self._states
 
-    def open(self, slot: int, wish: Any, max_tokens: int | None) -> bool:
+    def open(self, slot: int, spec: Any, max_tokens: int | None) -> bool:
         """Slots are reused with no notice, so this also forgets the request before."""
         self._states.pop(slot, None)
-        if wish is not None:
+        if spec is not None:
             try:
-                state = _automaton(grammar_for(wish), self._vocabulary).start(max_tokens)
+                state = Automaton(grammar_for(spec), self._vocabulary).start(max_tokens)
             except ConstrainedError as error:
                 _log.error("a request is ended with no text: %s", error)
                 state = None
             self._states[slot] = state, 0
-        return wish is not None
+        return spec is not None
 
     def length(self, slot: int) -> int:
         return self._states[slot][1]

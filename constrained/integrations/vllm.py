@@ -8,8 +8,8 @@ import torch
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
-from constrained.automaton.vocabulary import Vocabulary
-from constrained.integrations.serving import KEY, Slots, grammar_for
+from constrained.integrations.serving import KEY, RequestStates, grammar_for
+from constrained.vocabulary.vocabulary import Vocabulary
 
 
 class GrammarProcessor(LogitsProcessor):  # type: ignore[misc]
@@ -21,21 +21,21 @@ class GrammarProcessor(LogitsProcessor):  # type: ignore[misc]
         ends = self._config.try_get_generation_config().get("eos_token_id")
         eos = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         eos = [token for token in eos if token is not None]
-        self._slots = Slots(
+        self._slots = RequestStates(
             Vocabulary.from_tokenizer(tokenizer, size=req_states.vocab_size, eos=eos)
         )
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
-        if (wish := _wish(sampling_params)) is None:
+        if (spec := _spec(sampling_params)) is None:
             return
-        grammar_for(wish)
+        grammar_for(spec)
         for name in "min_tokens", "ignore_eos", "allowed_token_ids", "bad_words":
             if getattr(sampling_params, name, None):
                 raise ValueError(f"{name} cannot be used with a grammar")
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        return self._slots.open(req_idx, _wish(sampling_params), sampling_params.max_tokens)
+        return self._slots.open(req_idx, _spec(sampling_params), sampling_params.max_tokens)
 
     def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:
         requests, slots = self._requests, ctx.expanded_idx_mapping.tolist()
@@ -54,5 +54,5 @@ class GrammarProcessor(LogitsProcessor):  # type: ignore[misc]
         return logits
 
 
-def _wish(sampling_params: Any) -> Any:
+def _spec(sampling_params: Any) -> Any:
     return (sampling_params.extra_args or {}).get(KEY)

@@ -8,11 +8,12 @@ from dataclasses import KW_ONLY, dataclass, replace
 from os import PathLike
 from typing import Any, NamedTuple
 
-from constrained.automaton.automaton import Automaton, compile_grammar
+from constrained.automaton.automaton import Automaton
 from constrained.automaton.result import Result
+from constrained.automaton.thinking import DEFAULT_THINKING, TAG, opens_thinking, thinking_room
 from constrained.boxes.detections import Detections
 from constrained.boxes.facts import TASKS
-from constrained.boxes.formats import Format, format_for_model, format_names, load_format
+from constrained.boxes.formats import LABEL, Format, format_for_model, format_names, load_format
 from constrained.boxes.geometry import MAX_CHAIN
 from constrained.boxes.labels import label_list
 from constrained.boxes.language import box_grammar
@@ -26,6 +27,7 @@ from constrained.pictures import Picture, open_picture
 from constrained.sampling.settings import Sampling
 
 BUDGETED_BOXES = 300
+LABEL_ROOM, LONGEST_LABEL = 64, 1000  # characters: beside the labels asked for, and without any
 
 
 class _Question(NamedTuple):
@@ -52,6 +54,8 @@ class Detector:
     sampling: Sampling | None = None
     mode: str | None = None
     tolerance: int = 0
+    after: str | None = None
+    max_thinking: int | None = None
 
     def __post_init__(self) -> None:
         self._format = self._find_format()
@@ -60,10 +64,11 @@ class Detector:
             self._format.write_label(label)
         self._questions = self._ask_about(self.labels)
         self.kinds = [self.kinds] if isinstance(self.kinds, str) else list(self.kinds or ())
+        self._mode = self.mode or ("hybrid" if self.model.blocks and not self.after else "slow")
         self._automaton = self._compile(self.allow_absent)
         self._budget = self._default_budget() if self.max_tokens is None else self.max_tokens
-        self._mode = self.mode or ("hybrid" if self.model.blocks else "slow")
-        self._request("", self._budget).start(self.model)  # a bad setting is no picture's fault
+        first = self._request("", self._budget, self.after)
+        first.start(self.model)  # a bad setting is no picture's fault
 
     def _find_format(self) -> Format:
         kind = getattr(self.model, "model_type", None)
@@ -112,20 +117,26 @@ class Detector:
             stop_runaways=self.stop_runaways,
             max_chain=self.max_chain,
         )
-        return compile_grammar(grammar, self.model.vocabulary)
+        # A model that has lost its way never ends a label. Blocks cannot keep such a count.
+        if self._mode == "slow" and (label := grammar.terminals.get(LABEL)):
+            asked = max(map(len, map(self._format.write_label, self.labels or ())), default=0)
+            longest = LABEL_ROOM + 2 * asked if asked else LONGEST_LABEL
+            grammar = grammar.with_terminals({LABEL: label._replace(longest=longest)})
+        return Automaton(grammar, self.model.vocabulary)
 
     def _default_budget(self) -> int:
         """A box with its layout takes up to twice the tokens of the shortest answer with one."""
         label = max((len(label.encode()) for label in self.labels or ()), default=16)
         return BUDGETED_BOXES * (2 * self._compile(allow_absent=False).least_budget() + label)
 
-    def _request(self, prompt: Any, budget: int) -> Request:
+    def _request(self, prompt: Any, budget: int, tag: str | None) -> Request:
+        room = thinking_room(budget) if self.max_thinking is None else self.max_thinking
         return Request(
             prompt,
-            self._automaton,
+            self._automaton.grammar.after(tag, room) if tag else self._automaton,
             max_tokens=budget,
             sampling=self.sampling,
-            mode=self._mode,
+            mode="slow" if tag and not self.mode else self._mode,
             tolerance=self.tolerance,
             draw_coordinates=False,
         )
@@ -133,10 +144,12 @@ class Detector:
     def ask(self, picture: Picture) -> _Inquiry:
         image = open_picture(picture)
         prompts = [self.model.encode(question.prompt, [image]) for question in self._questions]
-        requests = [
-            self._request(p, self.max_tokens or min(self._budget, room_for(self.model, p)))
-            for p in prompts
-        ]
+        requests = []
+        for prompt in prompts:
+            tag = self.after or (TAG if opens_thinking(self.model.vocabulary, prompt.ids) else None)
+            wanted = self._budget + ((self.max_thinking or DEFAULT_THINKING) if tag else 0)
+            budget = self.max_tokens or min(wanted, room_for(self.model, prompt))
+            requests.append(self._request(prompt, budget, tag))
         return _Inquiry(self, requests, image.size, prompts[0].model_size, {})
 
     def read(self, results: Sequence[Result], size: Size, model_size: Size | None) -> Detections:
@@ -223,6 +236,8 @@ def detect(
     - `max_tokens`: enough for 300 boxes by default, or what the model's context leaves.
     - `sampling`, `mode`, `tolerance`: as in a Request. A model that drafts blocks runs "hybrid".
       Whatever `sampling` says, a box takes its likeliest coordinates.
+    - `after`, `max_thinking`: the model thinks first, up to this tag and for so many tokens. If the
+      chat template opens a thinking block, that happens unasked.
 
     If a picture fails the others still finish. The error carries them as `results`, with None
     for each that failed.

@@ -10,10 +10,10 @@ import numpy as np
 
 from constrained.arrays import Array
 from constrained.automaton.logits import Logits, on_host
-from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError, ModelError
 from constrained.models.model import BlockShape, Feed, Prompt, PromptLike, token_ids
 from constrained.pictures import open_picture
+from constrained.vocabulary.vocabulary import Vocabulary
 
 Function = Callable[[list[list[int]]], Logits]
 

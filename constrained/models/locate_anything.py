@@ -19,13 +19,13 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError, ModelError
 from constrained.models.fingerprint import weights_digest
 from constrained.models.model import BlockShape, Prompt
 from constrained.models.network import NetworkCache
 from constrained.models.shadow import shadow_of
 from constrained.models.transformers_model import TransformersModel, digest_of
+from constrained.vocabulary.vocabulary import Vocabulary
 
 _ATTENTION = "constrained"
 

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from constrained.arrays import Array
-from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError
+from constrained.vocabulary.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

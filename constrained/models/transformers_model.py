@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from constrained.arrays import Array
-from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError, ModelError, check_unicode
 from constrained.models.fingerprint import sampled_digest, settings_of, weights_digest
 from constrained.models.model import BlockShape, Feed, Prompt, PromptLike, is_chat, token_ids
 from constrained.models.network import NetworkCache, device_of
 from constrained.models.shadow import shadow_of
 from constrained.pictures import Picture, open_picture
+from constrained.vocabulary.vocabulary import Vocabulary
 
 _ATTENTION = {"full_attention", "sliding_attention"}
 

@@ -13,7 +13,7 @@ from constrained.automaton.result import Overrule
 from constrained.errors import InputError, TrieError
 from constrained.sampling.weights import normaliser
 from constrained.trie.nodes import END, Expansion
-from constrained.trie.store import Store
+from constrained.trie.store import TrieStore
 
 
 def _column(name: str, convert: Callable[[Any], Any], doc: str) -> Any:
@@ -28,7 +28,7 @@ class TrieNode:
 
     __slots__ = ("_index", "_nodes", "_store")
 
-    def __init__(self, store: Store, index: int) -> None:
+    def __init__(self, store: TrieStore, index: int) -> None:
         self._store, self._nodes, self._index = store, store.nodes, index
 
     def _current(self) -> Any:

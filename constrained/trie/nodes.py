@@ -20,7 +20,7 @@ from constrained.sampling.weights import largest
 KEPT_CHILDREN = 32
 UNEXPLORED, END = -1, -2  # in `others`
 NO_TOKEN, UNKNOWN_TOKEN = -1, -2
-REASONS = "", "grammar", "budget", "geometry", "runaway", "max_boxes"
+REASONS = "", "grammar", "budget", "geometry", "runaway", "max_boxes", "thinking"
 
 COLUMNS = {
     "parent": np.int32,

@@ -10,17 +10,17 @@ import numpy as np
 from constrained.arrays import Array, Ints
 from constrained.automaton.result import Overrule, Result, ResultBuilder
 from constrained.automaton.state import State
-from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import TrieError
 from constrained.sampling.weights import weights
 from constrained.trie.file import Header
 from constrained.trie.nodes import END, REASONS, Expansion, Nodes
+from constrained.vocabulary.vocabulary import Vocabulary
 
 _UNKNOWN_TEXT = "\ufffd".encode()
 
 
 @dataclass(eq=False)
-class Store:
+class TrieStore:
     """`checked` is a weak reference to the last model that the nodes were checked against."""
 
     keep: int | None
@@ -59,7 +59,8 @@ class Store:
         """The trie knows only certain limits. A `budgeted` first state adds its own verdicts."""
         nodes, pieces, state = self.nodes, self.header.pieces, budgeted
         spelling = (lambda token: pieces.get(token, _UNKNOWN_TEXT)) if pieces else None
-        builder, path = ResultBuilder(spelling, self.header.strips_space), nodes.path(leaf)
+        builder = ResultBuilder(spelling, self.header.strips_space, self.header.task.get("tag"))
+        path = nodes.path(leaf)
         steps = [0, *path], nodes.token[path].tolist(), nodes.raw_logprob[path].tolist()
         for node, token, logprob in zip(*steps, strict=False):
             overrule = nodes.overrule(node)

@@ -13,14 +13,14 @@ import orjson
 
 from constrained.arrays import log_sum
 from constrained.automaton.result import Result
-from constrained.automaton.vocabulary import Vocabulary
 from constrained.errors import InputError, TrieError, whole_number
 from constrained.files import read_bytes, replacing
 from constrained.trie import file, gad
 from constrained.trie.node import TrieNode
 from constrained.trie.nodes import KEPT_CHILDREN, UNEXPLORED
 from constrained.trie.reshaping import merged, pruned
-from constrained.trie.store import Store
+from constrained.trie.store import TrieStore
+from constrained.vocabulary.vocabulary import Vocabulary
 
 MAX_NODES = 10_000_000  # of about 60 bytes
 _WRITERS = {"constrained": file.write, "gad": gad.write}
@@ -45,7 +45,7 @@ class Trie:
         whole_number("max_nodes", max_nodes, 1)
         if keep is not None:
             whole_number("keep", keep, 1)
-        self.max_nodes, self.store = max_nodes, Store(keep)
+        self.max_nodes, self.store = max_nodes, TrieStore(keep)
         self.store.header.eos = tuple(map(int, eos if isinstance(eos, Iterable) else [eos]))
         if vocabulary is not None:
             self.store.use(vocabulary)

@@ -27,6 +27,10 @@ class TokenTable(NamedTuple):
 
 def read_tokenizer(tokenizer: Any) -> TokenTable:
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
+    if hasattr(tokenizer, "instruct_tokenizer"):  # Mistral's, which holds the plain one
+        tokenizer = tokenizer.instruct_tokenizer.tokenizer
+    if hasattr(tokenizer, "n_words") and hasattr(tokenizer, "id_to_piece"):
+        return _read_mistral(tokenizer)
     if hasattr(tokenizer, "token_byte_values"):
         return _read_tiktoken(tokenizer)
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
@@ -113,3 +117,15 @@ def _read_tiktoken(encoding: Any) -> TokenTable:
     special = {text: encoding.encode_single_token(text) for text in encoding.special_tokens_set}
     eos = [special["<|endoftext|>"]] if "<|endoftext|>" in special else []
     return TokenTable(tokens, special, eos, False)
+
+
+def _read_mistral(tokenizer: Any) -> TokenTable:
+    """mistral-common's Tekken, which gives bytes, or its SentencePiece, which gives pieces."""
+    is_tekken = hasattr(tokenizer, "id_to_byte_piece")
+    steps = [{"type": "Metaspace", "replacement": "\u2581"}, {"type": "ByteFallback"}]
+    to_bytes, _ = _decoding(steps, "SentencePiece")
+    flagged = {*tokenizer.special_ids, tokenizer.unk_id} & set(range(tokenizer.n_words))
+    read = tokenizer.id_to_byte_piece if is_tekken else lambda i: to_bytes(tokenizer.id_to_piece(i))
+    tokens = [None if token in flagged else read(token) for token in range(tokenizer.n_words)]
+    special = {tokenizer.id_to_piece(token): token for token in flagged}
+    return TokenTable(tokens, special, [tokenizer.eos_id], not is_tekken)

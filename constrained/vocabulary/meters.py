@@ -1,4 +1,4 @@
-"""Three ways to count the tokens that finish a terminal.
+"""Three ways to count what it takes to finish a terminal.
 
 Each is a bound that can be kept: from any state, some token leads to one that costs less.
 """
@@ -7,11 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from constrained.automaton.costs import Equations, Exits, lower
-from constrained.automaton.token_trie import TokenTrie
-from constrained.grammar.scanner import FREE, Scanner
+from constrained.grammar.combining import Counted
+from constrained.grammar.patterns import FREE
+from constrained.grammar.scanner import Scanner
+from constrained.vocabulary.equations import Equations, Exits, lower
+from constrained.vocabulary.specials import Atomic
+from constrained.vocabulary.token_trie import TokenTrie
 
-MAX_STATES = 20_000
 _UTF8_BYTES = frozenset(range(0xF5)) - {0xC0, 0xC1}
 _PREFERRED = sorted(range(256), key=lambda byte: not chr(byte).isalnum() or byte > 127)
 _RANK = {byte: rank for rank, byte in enumerate(_PREFERRED)}
@@ -50,11 +52,11 @@ class Atoms:
         """A shortest way out in single bytes. Its tail is the next state's, so costs fall."""
         text = bytearray()
         while not state.ends:
-            nearer = (state.distance or 0) - 1
+            nearer = (state.shortest or 0) - 1
             options = [
                 byte
                 for target, group in state.fan.items()
-                if target.distance == nearer
+                if target.at_least <= nearer and target.shortest == nearer
                 for byte in self.single.intersection(group)
             ]
             if not options:
@@ -69,14 +71,33 @@ class Meter:
 
     def __init__(self, atoms: Atoms) -> None:
         self._atoms = atoms
-        self.exits = Equations(self._equation, MAX_STATES, "finding where a terminal can end")
+        self.exits = Equations(self._equation, "finding where a terminal can end")
 
     def _equation(self, state: Scanner, get: Callable[[Scanner], Exits]) -> Exits:
-        if state.distance is not None and (cost := self._direct(state, state.distance)) is not None:
-            return {FREE: cost}
-        best = dict.fromkeys(state.ends, 0)
+        if state.is_free:
+            if state.shortest is None:
+                return {}
+            if (cost := self._direct(state, state.shortest)) is not None:
+                return {FREE: cost}
+        if isinstance(state, Atomic) and isinstance(state.inner, Counted) and not state.begun:
+            return get(state.inner)  # a special token can stand for its text on any way out
+        best: Exits = dict.fromkeys(state.ends, 0)
+        if isinstance(state, Counted) and not state.is_free and not state.least:
+            # Only the shortest ways out are tried, or each count would be a state to solve.
+            nearest = state.inner.fewest_characters
+            if state.most != nearest:
+                return self._soonest(state.inner, nearest or 0, get)
         for target, cost in self._steps(state):
             lower(best, get(target), cost)
+        for target in set(state.specials.values()):
+            lower(best, get(target), 1)
+        return best
+
+    def _soonest(self, inner: Scanner, characters: int, get: Callable[[Scanner], Exits]) -> Exits:
+        best: Exits = dict.fromkeys(inner.ends, 0)
+        for target, cost in Meter._steps(self, inner) if characters else ():
+            if (rest := target.fewest_characters) == characters - target.ends_character:
+                lower(best, get(Counted.of(target, 0, rest + 1)), cost)
         return best
 
     def _direct(self, state: Scanner, distance: int) -> int | None:
@@ -88,14 +109,14 @@ class Meter:
 
 
 class TokenMeter(Meter):
-    """The cheapest way out in whole tokens, for when a budget is nearly spent."""
+    """The cheapest way out in whole tokens that end with the terminal."""
 
     def __init__(self, atoms: Atoms, trie: TokenTrie) -> None:
         super().__init__(atoms)
         self._trie = trie
 
     def _direct(self, state: Scanner, distance: int) -> int | None:
-        if state.is_narrow and distance:
+        if distance and state.is_narrow:
             return None
         text = self._atoms.shortest_text(state)
         return None if text is None else self._trie.fewest_tokens(text)
@@ -109,8 +130,11 @@ class LongestMeter(Meter):
     """The dearest way out of a number, so that a budget never chooses its value."""
 
     def _equation(self, state: Scanner, get: Callable[[Scanner], Exits]) -> Exits:
-        worst = dict.fromkeys(state.ends, 0)
-        for target, step in self._steps(state):
+        worst: Exits = dict.fromkeys(state.ends, 0)
+        for target, step in [
+            *self._steps(state),
+            *((to, 1) for to in set(state.specials.values())),
+        ]:
             for boundary, cost in get(target).items():
                 worst[boundary] = max(worst.get(boundary, 0), cost + step)
         return worst

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 
 import numpy as np
 
-from constrained.arrays import FEW, Array, Ints, Nodes, as_list, grouped, ranges
-from constrained.grammar.scanner import Scanner
+from constrained.arrays import FEW, Array, Ints, Nodes, as_list, distinct, grouped, ranges
+from constrained.errors import GrammarError
+from constrained.grammar.scanner import MAX_STATES, Scanner
 
 WIDE = 16  # bytes that a state reads, from which on it counts as reading a class
 
@@ -22,6 +23,8 @@ class TokenTrie:
         ids = sorted((i for i, token in enumerate(tokens) if token), key=lambda i: tokens[i] or b"")
         texts = [tokens[i] or b"" for i in ids]
         self.order: Ints = np.array(ids, np.intp)  # token ids, sorted by their bytes
+        self._rank = np.full(len(tokens), len(ids))
+        self._rank[self.order] = np.arange(len(ids))
         lengths = np.fromiter(map(len, texts), np.intp, len(texts))
         data = np.frombuffer(b"".join(texts), np.uint8)
         offsets = lengths.cumsum() - lengths
@@ -79,18 +82,27 @@ class TokenTrie:
             groups.setdefault(self._label[node], []).append(node)
         return {byte: tuple(group) for byte, group in groups.items()}  # the collector skips these
 
-    def not_covered(self, nodes: Nodes, ranks: Nodes) -> Nodes:
-        """Those nodes that have some token at or below them which is not among `ranks`."""
-        if isinstance(nodes, list) and isinstance(ranks, list) and len(nodes) <= FEW:
-            low, high, covers = self._low, self._high, set(ranks).issuperset
-            return [node for node in nodes if not covers(range(low[node], high[node]))]
-        nodes = np.asarray(nodes, np.intp)
+    def labelled(self, nodes: Nodes, labels: Collection[int]) -> Nodes:
+        """Those nodes that one of some bytes leads to."""
+        if not isinstance(nodes, np.ndarray):
+            return [node for node in nodes if self._label[node] in labels]
+        is_wanted = np.zeros(256, bool)
+        is_wanted[list(labels)] = True
+        kept: Ints = nodes[is_wanted[self.label[nodes]]]
+        return kept
+
+    def not_covered(self, nodes: Nodes, ids: Nodes) -> Nodes:
+        """Those nodes that have some token at or below them which is not among `ids`."""
+        if isinstance(nodes, list) and isinstance(ids, list) and len(nodes) <= FEW:
+            low, high, order, covers = self._low, self._high, self._order, set(ids).issuperset
+            return [node for node in nodes if not covers(order[low[node] : high[node]])]
+        nodes, ranks = np.asarray(nodes, np.intp), self._rank[np.asarray(ids, np.intp)]
         lows, highs = self.low[nodes], self.high[nodes]
         if len(nodes) + len(ranks) < len(self.order) // 16:
-            rising = np.sort(ranks)
+            rising = distinct(ranks)
             covered = rising.searchsorted(highs) - rising.searchsorted(lows)
         else:
-            is_covered = np.zeros(len(self.order) + 1, np.int32)
+            is_covered = np.zeros(len(self.order) + 2, np.int32)
             is_covered[1:][ranks] = 1
             before = is_covered.cumsum(dtype=np.int32)
             covered = before[highs] - before[lows]
@@ -134,25 +146,44 @@ class TokenTrie:
         yield from reached.items()
 
     def _walk_levels(self, starts: list[tuple[Nodes, Scanner]]) -> Visits:
-        table = _Table()
+        table, nodes, states, _ = self._levels(starts, is_counting=False)
+        return ((table.states[number], group) for number, group in grouped(states, nodes))
+
+    def walk_counting(
+        self, starts: list[tuple[Nodes, Scanner]]
+    ) -> Iterator[tuple[Scanner, Ints, Array]]:
+        """As `walk`, with the count of the characters read up to each node."""
+        if starts:
+            table, nodes, states, counts = self._levels(starts, is_counting=True)
+            for number, places in grouped(states, np.arange(len(nodes))):
+                yield table.states[number], nodes[places], counts[places]
+
+    def _levels(
+        self, starts: list[tuple[Nodes, Scanner]], *, is_counting: bool
+    ) -> tuple[_MoveTable, Ints, Array, Array]:
+        table = _MoveTable()
         nodes = np.concatenate([nodes for nodes, _ in starts])
         states = np.repeat([table.number(s) for _, s in starts], [len(n) for n, _ in starts])
-        all_nodes, all_states = [], []
+        counts = np.zeros(len(nodes), np.int16)
+        all_nodes, all_states, all_counts = [], [], [counts[:0]]
         while len(nodes):
             all_nodes.append(nodes)
             all_states.append(states)
             moves = table.covering(states)
             fanout = self.fanout[nodes]
+            if is_counting:
+                ticks = np.array([state.ends_character for state in table.states])
+                all_counts.append(counts := counts + ticks[states])
+                counts = counts.repeat(fanout)
             nodes = ranges(self.first[nodes], fanout)
             states = moves.take((states * 256).repeat(fanout) + self.label[nodes])
             if not states.all():
                 alive = states.nonzero()[0]
                 nodes, states = nodes[alive], states[alive]
+                counts = counts[alive] if is_counting else counts
         small = np.min_scalar_type(len(table.states))  # lets numpy sort by radix
-        for number, group in grouped(
-            np.concatenate(all_states).astype(small), np.concatenate(all_nodes)
-        ):
-            yield table.states[number], group
+        numbers = np.concatenate(all_states).astype(small)
+        return table, np.concatenate(all_nodes), numbers, np.concatenate(all_counts)
 
     def longest_token(self, text: bytes, start: int) -> tuple[int, int]:
         """The longest token at an offset, and where it ends: at `start` if there is none."""
@@ -193,7 +224,7 @@ class TokenTrie:
         return targets
 
 
-class _Table:
+class _MoveTable:
     """Scanner moves as an array, with rows for just the states that a walk meets. 0 is dead."""
 
     def __init__(self) -> None:
@@ -210,6 +241,8 @@ class _Table:
         return self._numbers[state]
 
     def covering(self, numbers: Ints) -> Ints:
+        if len(self.states) > MAX_STATES:
+            raise GrammarError(f"one token can lead a terminal to over {MAX_STATES:,} states")
         if len(self.states) > len(self._rows):
             self._rows = np.pad(self._rows, ((0, len(self.states)), (0, 0)))
         if self._unfilled:

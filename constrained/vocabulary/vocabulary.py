@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from hashlib import sha256
-from typing import Any, SupportsIndex
+from threading import Lock
+from typing import Any, Protocol, SupportsIndex, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from constrained.arrays import Ints
-from constrained.automaton.lexicon import Lexicon
-from constrained.automaton.mask import Mask
-from constrained.automaton.meters import Atoms
-from constrained.automaton.numbers import Numbers
-from constrained.automaton.token_trie import TokenTrie
-from constrained.automaton.tokenizers import read_tokenizer
 from constrained.errors import InputError, check_unicode
-from constrained.grammar.scanner import BUILDING, FREE
-from constrained.grammar.terminal import Terminal
+from constrained.lazy import lazy
+from constrained.vocabulary.cache import VocabularyCache
+from constrained.vocabulary.mask import Mask
+from constrained.vocabulary.meters import Atoms
+from constrained.vocabulary.specials import SpecialTokens
+from constrained.vocabulary.token_trie import TokenTrie
+from constrained.vocabulary.tokenizers import read_tokenizer
+
+
+class CacheUser(Protocol):
+    def forget(self) -> None:
+        """Let go of everything that was built on the cache."""
+
+
+KEPT_GRAMMARS = 64
+T = TypeVar("T", bound=CacheUser)
 
 
 class Vocabulary:
@@ -53,8 +63,13 @@ class Vocabulary:
         self.tokens = tuple(texts)
         self._spellings = {token: text.encode() for text, token in self.special.items()}
         self._trie, self._atoms = TokenTrie(texts), Atoms(texts)
-        self._lexicon: Lexicon | None = None
-        self._numbers: dict[Terminal, Numbers] = {}
+        self._usable = [*self._trie.order.tolist(), *self.eos, *self.special.values()]
+        self._specials = SpecialTokens(self.special, self.eos, self._usable)
+        self._compiled: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+        self._recent: deque[object] = deque(maxlen=KEPT_GRAMMARS)
+        self._met: deque[int] = deque(maxlen=8 * KEPT_GRAMMARS)
+        self._lock = Lock()
+        self.cache = VocabularyCache(len(self), self._trie, self._atoms, self._specials)
 
     @classmethod
     def from_tokenizer(
@@ -113,36 +128,60 @@ class Vocabulary:
             start = end
         return tokens
 
-    @cached_property
+    @lazy
     def _special_pattern(self) -> re.Pattern[bytes]:
         longest_first = sorted(map(str.encode, self.special), key=len, reverse=True)
         return re.compile(b"|".join(map(re.escape, longest_first)) or b"(?!)")
 
-    @cached_property
+    @lazy
     def all_ids(self) -> Ints:
         return np.arange(len(self))
 
-    @cached_property
+    @lazy
     def everything(self) -> Mask:
         """All tokens but the padding of the logits."""
-        with BUILDING:
-            texts = [token for token, data in enumerate(self.tokens) if data]
-            return self.lexicon().mask([*texts, *self.eos, *self.special.values()])
+        return self.cache.masks.of(self._usable)
 
-    @cached_property
+    @lazy
+    def only_eos(self) -> Mask:
+        return self.cache.masks.of(self.eos)
+
+    def longest_token(self, text: bytes) -> int:
+        """The longest ordinary token that a text starts with; -1 if there is none."""
+        return self._trie.longest_token(text, 0)[0]
+
+    def show(self, token: int) -> str:
+        """A token as an error message shows it."""
+        text = self.spelling(token).decode(errors="backslashreplace")
+        return "the end token" if token in self.eos else repr(text)
+
+    @lazy
     def fingerprint(self) -> str:
         content = self.tokens, self.eos, sorted(self.special.items()), self.strips_space
         return sha256(ascii(content).encode()).hexdigest()
 
-    def lexicon(self) -> Lexicon:
-        if self._lexicon is None or self._lexicon.is_full:
-            special = {text: token for token, text in self._spellings.items()}
-            self._lexicon = Lexicon(len(self), self._trie, self._atoms, special, self.eos)
-            self._numbers = {}
-        return self._lexicon
+    def compiled(self, key: Hashable, compile: Callable[[], T], *, is_cheap: bool) -> T:
+        """What is built for a grammar is shared while it is in use, or among the last few.
 
-    def numbers(self, terminal: Terminal) -> Numbers:
-        if terminal not in self._numbers:
-            opening = self.lexicon().opening(terminal, FREE)
-            self._numbers[terminal] = Numbers(opening, self.spelling, len(self))
-        return self._numbers[terminal]
+        One that `is_cheap` is kept only once it comes again. A server meets most schemas once, and
+        whatever outlives its request adds to the garbage collector's long passes.
+        """
+        with self._lock:
+            found: T | None = self._compiled.get(key)
+        found = found or compile()
+        with self._lock:
+            kept: T = self._compiled.setdefault(key, found)
+            if not is_cheap or hash(key) in self._met:
+                self._recent.append(kept)
+            else:
+                self._met.append(hash(key))
+        return kept
+
+    def make_room(self) -> None:
+        """If the memory budget is spent, drop the cache and all that was built on it."""
+        if self.cache.memory.is_full:
+            with self._lock:
+                users = list(self._compiled.values())
+                self.cache = VocabularyCache(len(self), self._trie, self._atoms, self._specials)
+            for user in users:
+                user.forget()

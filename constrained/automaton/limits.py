@@ -7,12 +7,15 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from functools import partial
 
+import numpy as np
+
 from constrained.automaton.guard import Guard, Limits, Parts, has_digit, number
-from constrained.automaton.lexicon import Lexicon
-from constrained.automaton.mask import Mask
+from constrained.automaton.mask_builder import Trail
 from constrained.automaton.numbers import Numbers
-from constrained.automaton.reach import Trail
-from constrained.grammar.scanner import BUILDING
+from constrained.vocabulary.cache import VocabularyCache
+from constrained.vocabulary.mask import Mask
+from constrained.vocabulary.masks import Masks
+from constrained.vocabulary.memory import ENTRY_BYTES
 
 Event = tuple[str, bytes, bool]  # a part, the token's bytes within it, and whether it ends there
 Events = tuple[Event, ...]
@@ -43,7 +46,7 @@ def choices_for(
     trace: Callable[[int], Iterable[Events]],
     parts: Parts,
     numbers: Mapping[str, Numbers],
-    lexicon: Lexicon,
+    cache: VocabularyCache,
 ) -> Choices:
     """Sort a node's tokens by what it takes to tell whether a guard allows them.
 
@@ -66,7 +69,7 @@ def choices_for(
         )
     sets = frozenset(gated), frozenset(whole), frozenset(traced)
     key = sets, parts.ever_open, tuple(numbers.items())
-    return lexicon.shared(key, lambda: Choices(*sets, parts, numbers, lexicon))
+    return cache.shared(key, lambda: Choices(*sets, parts, numbers, cache))
 
 
 def _is_safe(event: Event, parts: Parts) -> bool:
@@ -90,9 +93,9 @@ class Choices:
         traced: Collection[tuple[int, Events]],
         parts: Parts,
         numbers: Mapping[str, Numbers],
-        lexicon: Lexicon,
+        cache: VocabularyCache,
     ) -> None:
-        self._gated, self._numbers, self._lexicon = gated, numbers, lexicon
+        self._gated, self._numbers, self._cache = gated, numbers, cache
         self._pieces = {
             (token, first)
             for token, (first, *rest) in traced
@@ -103,17 +106,20 @@ class Choices:
             if (token, events[0]) not in self._pieces:
                 later.setdefault(events[0], []).append((token, events[1:]))
         self._crossing = [
-            ((first,), Choices((), (), rest, parts, numbers, lexicon))
+            ((first,), Choices((), (), rest, parts, numbers, cache))
             for first, rest in later.items()
         ]
-        self._whole = [(p, mask.ids, numbers[p].of_tokens(mask.ids)) for p, mask in whole]
+        self._whole = [_ByValue(part, mask, numbers[part]) for part, mask in whole]
         self.by_limits: dict[Limits, Mask] = {}  # where the limits alone decide
         self._plans: dict[Limits, tuple[int, _Ladders]] = {}
         self._ladders: dict[Hashable, _Ladders] = {}
         self._unions: dict[tuple[Mask, Mask], Mask] = {}
 
     def select(self, guard: Guard, text: bytes) -> Mask:
-        """`text` is that of the part in progress. It takes the lock only to learn something."""
+        """`text` is that of the part in progress."""
+        if not self._pieces and not self._crossing:
+            mask = self.by_limits[guard.limits] = self._without_pieces(guard.limits)
+            return mask
         floor, ladders = self._plans.get(guard.limits) or self._plan(guard.limits)
         highest, masks = ladders[text if ladders.reads_text else b""]
         mask = masks[bisect_left(highest, floor)]
@@ -124,15 +130,12 @@ class Choices:
         return mask
 
     def _union(self, mask: Mask, more: Mask) -> Mask:
-        with BUILDING:
-            self._lexicon.charge(1)
-            union = self._unions[mask, more] = self._lexicon.union(frozenset([mask, more]))
+        self._cache.memory.used += ENTRY_BYTES
+        union = self._unions[mask, more] = self._cache.masks.canonical([mask, more])
         return union
 
     def _with(self, mask: Mask, tokens: list[int]) -> Mask:
-        return (
-            self._lexicon.union(frozenset([mask, self._lexicon.mask(tokens)])) if tokens else mask
-        )
+        return self._cache.masks.canonical([mask, tuple(tokens)]) if tokens else mask
 
     def _plan(self, limits: Limits) -> tuple[int, _Ladders]:
         """Limits that differ only in one floor share their ladders."""
@@ -140,41 +143,60 @@ class Choices:
         raised = next((part for part, limit in ranges.items() if limit and limit.start), "")
         floor = ranges[raised].start if raised else 0
         ranges |= {raised: range(ranges[raised].stop)} if raised else {}
-        with BUILDING:
-            self._lexicon.charge(2)
-            base = self._without_pieces(limits)
-            key = base, raised, *ranges.items()
-            if key not in self._ladders:
-                self._ladders[key] = _Ladders(
-                    partial(self._ladder, base, raised, ranges), any(ranges.values())
-                )
-            plan = self._plans[limits] = floor, self._ladders[key]
-            if not self._crossing and not plan[1].reads_text:
-                self.by_limits[limits] = plan[1][b""][1][0]
+        self._cache.memory.used += 2 * ENTRY_BYTES
+        base = self._without_pieces(limits)
+        key = base, raised, *ranges.items()
+        if key not in self._ladders:
+            self._ladders[key] = _Ladders(
+                partial(self._ladder, base, raised, ranges), any(ranges.values())
+            )
+        plan = self._plans[limits] = floor, self._ladders[key]
+        if not self._crossing and not plan[1].reads_text:
+            self.by_limits[limits] = plan[1][b""][1][0]
         return plan
 
     def _without_pieces(self, limits: Limits) -> Mask:
         masks = [mask for part, mask in self._gated if limits.ranges.get(part, True)]
-        for part, ids, values in self._whole:
-            limit = limits.ranges.get(part, range(sys.maxsize))
-            masks.append(self._lexicon.mask(ids[(values >= limit.start) & (values < limit.stop)]))
-        return self._lexicon.union(frozenset(masks))
+        masks += [
+            each.within(limits.ranges.get(each.part), self._cache.masks) for each in self._whole
+        ]
+        return masks[0] if len(masks) == 1 else self._cache.masks.canonical(masks)
 
     def _ladder(self, base: Mask, raised: str, ranges: Mapping[str, range], text: bytes) -> _Ladder:
         sure, rungs = [], list[tuple[int, int]]()
-        with BUILDING:
-            for token, (part, piece, is_done) in self._pieces:
-                if (limit := ranges.get(part)) is None:
-                    sure.append(token)
-                elif limit:
-                    low, high = self._numbers[part].bounds(text + piece, is_done)
-                    if high >= limit.start and low < limit.stop:
-                        rungs.append((high if part == raised else sys.maxsize, token))
-            rungs.sort()
-            self._lexicon.charge(2)
-            tokens = [token for _, token in rungs]
-            masks = [self._with(base, tokens[i:] + sure) for i in range(len(rungs) + 1)]
+        for token, (part, piece, is_done) in self._pieces:
+            if (limit := ranges.get(part)) is None:
+                sure.append(token)
+            elif limit:
+                low, high = self._numbers[part].bounds(text + piece, is_done)
+                if high >= limit.start and low < limit.stop:
+                    rungs.append((high if part == raised else sys.maxsize, token))
+        rungs.sort()
+        self._cache.memory.used += 2 * ENTRY_BYTES
+        tokens = [token for _, token in rungs]
+        masks = [self._with(base, tokens[i:] + sure) for i in range(len(rungs) + 1)]
         return [high for high, _ in rungs], masks
+
+
+class _ByValue:
+    """The tokens that are each a whole number of one part, in rising order."""
+
+    def __init__(self, part: str, mask: Mask, numbers: Numbers) -> None:
+        values = numbers.of_tokens(mask.ids)
+        order = values.argsort(kind="stable")[np.count_nonzero(values < 0) :]
+        self.part, self._ids, self._values = part, mask.ids[order], values[order].tolist()
+        self._first = int(self._ids[0]) if (np.diff(self._ids) == 1).all() else None
+
+    def within(self, limit: range | None, masks: Masks) -> Mask:
+        start, stop = 0, len(self._values)
+        if limit is not None:
+            start, stop = (
+                bisect_left(self._values, limit.start),
+                bisect_left(self._values, limit.stop),
+            )
+        if self._first is None or start >= stop:
+            return masks.of(self._ids[start:stop])
+        return masks.of_range(self._first + start, self._first + stop)
 
 
 class _Ladders(dict[bytes, _Ladder]):

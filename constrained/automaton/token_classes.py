@@ -1,28 +1,29 @@
-"""Sorts a node's tokens into branches, whose members all have the same future.
+"""Sorts a position's tokens into classes, whose members all have the same future.
 
 A search that looks several tokens ahead can then follow one token of each.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from constrained.arrays import Ints
+from constrained.arrays import Array, Ints
 from constrained.automaton.guard import Parts
-from constrained.automaton.lexicon import Lexicon
-from constrained.automaton.mask import Mask
 from constrained.grammar.reader import Reader, Reading
 from constrained.grammar.scanner import Scanner
+from constrained.vocabulary.cache import VocabularyCache
+from constrained.vocabulary.mask import Mask
+from constrained.vocabulary.masks import Masks
 
 
-class Branch(NamedTuple):
-    """Tokens that touch the same guarded parts and lead to the same place.
+@dataclass(eq=False)
+class TokenClass:
+    """Tokens that touch the same guarded parts and lead to the same position.
 
-    If they are whole numbers of one part they have `values`, in rising order, and differ only in
-    what `Parts.above` says.
+    If they are whole numbers of one part they have `values`, in rising order.
     """
 
     mask: Mask
@@ -30,12 +31,14 @@ class Branch(NamedTuple):
     parts: frozenset[str]
     values: Ints | None = None
 
-    def within(self, allowed: Mask, lexicon: Lexicon) -> Branch:
-        kept = allowed.flags()[self.ids]
+    def within(self, allowed: Mask, masks: Masks) -> TokenClass:
+        return self.subset(allowed.flags()[self.ids], masks)
+
+    def subset(self, kept: Array, masks: Masks) -> TokenClass:
         if kept.all():
             return self
         values = None if self.values is None else self.values[kept]
-        return Branch(lexicon.mask(self.ids[kept]), self.ids[kept], self.parts, values)
+        return TokenClass(masks.of(self.ids[kept]), self.ids[kept], self.parts, values)
 
 
 class _Follower(Scanner):
@@ -57,24 +60,18 @@ class _Follower(Scanner):
         return moves
 
 
-def text_branches(
-    readings: Iterable[Reading], reader: Reader, parts: Parts, lexicon: Lexicon
-) -> Iterator[Branch]:
+def text_classes(
+    readings: Iterable[Reading], reader: Reader, parts: Parts, cache: VocabularyCache
+) -> Iterator[TokenClass]:
     """The tokens that have bytes. Those inside a number stand alone: the guard tells them apart."""
     start = _Follower.of(reader, parts, frozenset(readings), frozenset())
-    for state, ids in lexicon.tokens_by_state(start):
+    for state, ids in cache.tokens_by_state(start):
         assert isinstance(state, _Follower)
         for group in ids[:, None] if state.touched & parts.numbers else [ids]:
-            yield Branch(mask := lexicon.mask(group), mask.ids, state.touched)
+            yield TokenClass(mask := cache.masks.of(group), mask.ids, state.touched)
 
 
-def number_branches(
-    part: str, values: dict[int, int], parts: Parts, mask: Callable[[Ints], Mask]
-) -> Iterator[Branch]:
-    """Whole numbers by token. Nothing can be above the highest, so that has a future of its own."""
+def number_class(part: str, values: dict[int, int], masks: Masks) -> TokenClass:
     ids = np.array(sorted(values, key=values.__getitem__))
     rising = np.array([values[token] for token in ids.tolist()])
-    is_top = (rising == rising[-1]) & (part in parts.above.values())
-    for kept in ~is_top, is_top:
-        if kept.any():
-            yield Branch(mask(ids[kept]), ids[kept], frozenset([part]), rising[kept])
+    return TokenClass(masks.of(ids), ids, frozenset([part]), rising)

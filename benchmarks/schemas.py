@@ -1,0 +1,154 @@
+"""JSON Schema, on MaskBench and the JSON-Schema-Test-Suite, which are kept outside the project."""
+
+import json
+import multiprocessing
+from collections import Counter
+from contextlib import suppress
+from functools import cache
+from time import perf_counter
+from zlib import crc32
+
+import numpy as np
+
+from benchmarks.harness import duration, heading, row, tokenizer
+from benchmarks.peers import PATIENCE, LazyGlrmask, LazyXgrammar, Llguidance, Ours, bitmask
+from constrained import Grammar, GrammarError
+
+WARM_UP, TIMED = 200, 1000
+DRAFTS = {
+    "draft4": "http://json-schema.org/draft-04/schema#",
+    "draft6": "http://json-schema.org/draft-06/schema#",
+    "draft7": "http://json-schema.org/draft-07/schema#",
+    "draft2019-09": "https://json-schema.org/draft/2019-09/schema",
+    "draft2020-12": "https://json-schema.org/draft/2020-12/schema",
+}
+
+
+def written(test):
+    return json.dumps(test["data"], ensure_ascii=False)
+
+
+def verdict(compile, accepts, case):
+    """What becomes of a schema with its tests, the worst first."""
+    try:
+        compiled = compile(case["schema"])
+        wrong = {t["valid"] for t in case.get("tests", ()) if accepts(compiled, t) != t["valid"]}
+    except (GrammarError, ValueError):
+        return "Refused"
+    return "Invalid accepted" if False in wrong else "Valid rejected" if wrong else "All right"
+
+
+def tally(name, verdicts):
+    counts = Counter(verdicts)
+    row(name, *(f"{n:,}" for n in (counts.total(), *map(counts.__getitem__, VERDICTS))))
+
+
+VERDICTS = "All right", "Refused", "Valid rejected", "Invalid accepted"
+
+
+def maskbench(options):
+    """MaskBench: each instance, token by token through the bitmasks"""
+    if not options.maskbench:
+        return print("Skipped: it needs --maskbench.")
+    heading("Engine", "Schemas", *VERDICTS)
+    words, files = tokenizer(options.tokenizer, spelled=True), sorted(options.maskbench.iterdir())
+    for engine in Ours(words), Llguidance(words):
+
+        def accepts(compiled, test, engine=engine):
+            return engine.allows(compiled, [*words.encode(written(test)), words.eos_token_id])
+
+        cases = (json.loads(file.read_bytes()) for file in files)
+        tally(engine.name, (verdict(engine.compile_schema, accepts, case) for case in cases))
+
+
+def test_suite(options):
+    """The JSON-Schema-Test-Suite's required tests"""
+    if not options.test_suite:
+        return print("Skipped: it needs --test-suite.")
+    heading("Draft", "Schemas", *VERDICTS)
+    for draft in DRAFTS:
+        cases = suite_cases(options.test_suite, draft)
+        accepts = lambda grammar, test: grammar.accepts(written(test))  # noqa: E731
+        tally(draft, (verdict(Grammar.from_json_schema, accepts, case) for case in cases))
+
+
+def suite_cases(folder, draft):
+    for file in sorted((folder / draft).glob("*.json")):
+        for case in json.loads(file.read_bytes()):
+            if isinstance(case["schema"], dict):
+                case["schema"].setdefault("$schema", DRAFTS[draft])
+            yield case
+
+
+def half(folder, which, words):
+    """Schemas with a valid instance, in an order that mixes their sources. Half 0 is for tuning."""
+    for file in sorted(folder.iterdir(), key=lambda file: crc32(file.name.encode())):
+        if crc32(file.name.encode()) % 2 == which:
+            case = json.loads(file.read_bytes())
+            if test := next((test for test in case.get("tests", ()) if test["valid"]), None):
+                yield json.dumps(case["schema"]), words.encode(written(test))
+
+
+@cache
+def _engine(kind, path):
+    return kind(tokenizer(path, spelled=True))
+
+
+def _request(kind, path, schema, tokens):
+    """Seconds to compile, and then of each step. None if the engine refuses either."""
+    engine, bits = _engine(kind, path), bitmask()
+    with suppress(GrammarError, ValueError, RuntimeError):
+        start = perf_counter()
+        compiled = engine.compile_schema(schema)
+        compiling = perf_counter() - start
+        return compiling, engine.steps(compiled, tokens, bits)
+
+
+def requests(kind, path, jobs):
+    """In a process of the engine's own, since one that hangs cannot be interrupted."""
+    _engine(kind, path)
+    pool = multiprocessing.Pool(1)
+    for job in jobs:
+        try:
+            yield pool.apply_async(_request, (kind, path, *job)).get(PATIENCE)
+        except multiprocessing.TimeoutError:
+            pool.terminate()
+            pool = multiprocessing.Pool(1)
+            yield None
+    pool.terminate()
+
+
+def first_sight(options):
+    """A new schema and the bitmasks of one valid instance"""
+    if not options.maskbench:
+        return print("Skipped: it needs --maskbench.")
+    heading("Peer", "Schemas", "Median", "Mean", "A step: p50 / p99 / worst", "Ratio by schema")
+    words = tokenizer(options.tokenizer, spelled=True)
+    jobs = [
+        job
+        for which, count in ((0, WARM_UP), (1, TIMED))
+        for _, job in zip(range(count), half(options.maskbench, which, words), strict=False)
+    ]
+    for peer in Llguidance, LazyXgrammar, LazyGlrmask:
+        some = jobs if peer is Llguidance else jobs[: WARM_UP + TIMED // 5]
+        runs = (requests(kind, options.tokenizer, some) for kind in (Ours, peer))
+        pairs = [pair for pair in list(zip(*runs, strict=True))[WARM_UP:] if all(pair)]
+        ours, theirs = (
+            np.array([c + s.sum() for c, s in side]) for side in zip(*pairs, strict=True)
+        )
+        steps = (np.concatenate([s for _, s in side]) for side in zip(*pairs, strict=True))
+        row(
+            peer.name,
+            f"{len(pairs)} of {len(some) - WARM_UP}",
+            *(
+                f"{duration(f(ours))} against {duration(f(theirs))}, {f(theirs) / f(ours):.1f}x"
+                for f in (np.median, np.mean)
+            ),
+            " against ".join(
+                " / ".join(map(duration, np.percentile(s, [50, 99, 100]))) for s in steps
+            ),
+            "{:.1f}x to {:.1f}x".format(*np.percentile(theirs / ours, [10, 90])),
+        )
+
+
+MEASURES = test_suite, first_sight, maskbench

@@ -1,0 +1,380 @@
+"""The lazy DFA over tokens: positions, their transitions and their masks, made on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from threading import RLock
+
+from constrained.automaton.guard import Guard, GuardedGrammar, Parts
+from constrained.automaton.limits import Choices, Event, Events, choices_for
+from constrained.automaton.mask_builder import MAX_WORK, MaskBuilder, Trail, check_work
+from constrained.automaton.numbers import Numbers
+from constrained.automaton.position import (
+    FINISHED,
+    REJECTED,
+    UNMEASURED,
+    Path,
+    Position,
+    Transition,
+    ValueTokens,
+)
+from constrained.automaton.token_classes import TokenClass, number_class, text_classes
+from constrained.errors import GrammarError
+from constrained.grammar.grammar import Grammar
+from constrained.grammar.literals import Until
+from constrained.grammar.patterns import FREE, Between, Boundary, Watched
+from constrained.grammar.reader import Mark, Reader, Reading, Readings, spans
+from constrained.grammar.rules import Symbol
+from constrained.grammar.scanner import Scanner
+from constrained.grammar.terminal import compile_regex
+from constrained.vocabulary.cache import Measure
+from constrained.vocabulary.mask import Mask
+from constrained.vocabulary.masks import Piece
+from constrained.vocabulary.memory import ENTRY_BYTES
+from constrained.vocabulary.specials import Thinking
+from constrained.vocabulary.vocabulary import Vocabulary
+
+SMALL_GRAMMAR = 300  # edges, up to which tokens that span terminals are counted on every way
+Group = tuple[Trail, int, Iterable[Piece]]  # tokens, with the budget that they need
+_UNGUARDED, _ENDED = Parts(), Between.of((FREE,))
+_new = tuple.__new__
+
+
+class LazyDfa:
+    """Whatever builds holds `lock`, this grammar's own. What is built is read without it."""
+
+    def __init__(self, grammar: Grammar, vocabulary: Vocabulary) -> None:
+        self.grammar, self.vocabulary, self.size = grammar, vocabulary, len(vocabulary)
+        self.parts = grammar.parts if isinstance(grammar, GuardedGrammar) else _UNGUARDED
+        self.bitmask_shape, self.lock = ((self.size + 31) // 32,), RLock()
+        self._positions: dict[object, Position] = {}
+        self._touched: set[Position] = set()
+        self._reset()
+        if not any(map(self._builder.is_alive, self.root.readings)):
+            cost, names = self._builder.terminal_cost, sorted(grammar.rules.terminals)
+            missing = ", ".join([grammar.spell(name) for name in names if not cost(name, FREE)][:8])
+            raise GrammarError(
+                f"the vocabulary cannot spell {missing or 'its text'}, and every sentence needs one"
+                if missing or grammar.rules.is_lazy
+                else "the grammar has no sentence: its terminals cannot follow one another"
+            )
+
+    def _reset(self) -> None:
+        """Cut the links between positions, so that a live state keeps only its own."""
+        for position in *self._positions.values(), *self._touched:
+            position.forget()
+        grammar, cache = self.grammar, self.vocabulary.cache
+        self._cache, self._positions, self._touched = cache, {}, set()
+        self._openings: dict[tuple[Symbol, Boundary], Scanner] = {}
+        self._classes: dict[tuple[Position, Mask], list[TokenClass]] = {}
+        self._builders: dict[Measure | None, MaskBuilder] = {}
+        self.reader = Reader(self._opening, grammar.ignored, self.parts.names)
+        # With no dead end to avoid, costs are needed only under a budget.
+        is_free = cache.spells_everything and grammar.is_free
+        self._builder = self._builder_for(None if is_free else cache.in_bytes)
+        self.numbers = {name: self._numbers(name) for name in self.parts.numbers}
+        self.root = self._position(self._first_readings())
+
+    def forget(self) -> None:
+        if self.lock.acquire(blocking=False):  # or else its next step does it
+            try:
+                self._reset()
+            finally:
+                self.lock.release()
+
+    def _begin_step(self) -> int:
+        """Call under the lock. Returns the parser's `work` at which the step must give up."""
+        if self._cache.memory.is_full:
+            self.vocabulary.make_room()
+            if self._cache is not self.vocabulary.cache:
+                self._reset()
+        return self.reader.parser.work + MAX_WORK
+
+    def _opening(self, name: Symbol, boundary: Boundary) -> Scanner:
+        if not isinstance(name, str):
+            return name if boundary is FREE else Watched.begin(name, boundary)
+        first = self._openings.get((name, boundary))
+        if first is None:
+            first = self._cache.opening(self.grammar.terminals[name], boundary)
+            self._openings[name, boundary] = first
+        return first
+
+    def _builder_for(self, measure: Measure | None) -> MaskBuilder:
+        if measure not in self._builders:
+            cache, grammar = self._cache, self.grammar
+            is_guided = measure is cache.in_tokens and grammar.rules.size > SMALL_GRAMMAR
+            guide = self._builder_for(cache.in_bytes).costs if is_guided else None
+            self._builders[measure] = MaskBuilder(
+                cache,
+                self.reader.parser,
+                self._opening,
+                grammar,
+                self.parts,
+                measure,
+                guide or None,
+            )
+        return self._builders[measure]
+
+    def _numbers(self, name: str) -> Numbers:
+        first, spelling = self._opening(name, FREE), self.vocabulary.spelling
+        return self._cache.shared((Numbers, first), lambda: Numbers(first, spelling, self.size))
+
+    def _first_readings(self) -> list[Reading]:
+        [(scanner, column, _)] = self.grammar.first_readings(self.reader)
+        if isinstance(scanner, Until):
+            return [(Thinking.of(scanner, self._cache.specials.spellings), column, "")]
+        if not self.vocabulary.strips_space:
+            return [(scanner, column, "")]
+        # The first token's leading space is not text. It is read as a terminal of its own, and
+        # the grammar may not claim it.
+        boundary = self.grammar.first_boundary
+        no_space = boundary.without(compile_regex(" ", False))
+        return [(Between.of((no_space,)), column, ""), (_Space(boundary), column, "")]
+
+    def _position(self, readings: list[Reading]) -> Position:
+        key = readings[0] if len(readings) == 1 else frozenset(readings)
+        position = self._positions.get(key)
+        if position is None:
+            names = self.parts.names
+            position = self._positions[key] = Position(marked := dict.fromkeys(readings))
+            if names:
+                marked.update({r: Mark(r[2], 0, None) for r in readings if r[2] in names})
+            self._cache.memory.used += ENTRY_BYTES * (3 + len(readings))
+        return position
+
+    def is_complete(self, position: Position) -> bool:
+        is_complete = position.is_complete
+        if is_complete is None:
+            with self.lock:
+                is_complete = any(map(self.reader.is_complete, position.readings))
+            position.is_complete = is_complete
+        return is_complete
+
+    def transition(self, position: Position, token: int) -> Transition:
+        with self.lock:
+            limit = self._begin_step()
+            found = position.transitions.get(token)
+            if found is None:
+                found = self._find_transition(position, token)
+                check_work(self.reader.parser, limit)
+                position.transitions[token] = found
+                self._touched.add(position)
+                self._cache.memory.used += 100
+                if found.value is not None and not self.vocabulary.tokens[token]:
+                    position.values = position.values or self._value_tokens(position, found)
+            return found
+
+    def _find_transition(self, position: Position, token: int) -> Transition:
+        before, data, reader = position.readings, self.vocabulary.tokens[token], self.reader
+        if data:
+            after, offset = reader.read(before, data)
+            after = after if offset == len(data) else {}
+            if self.grammar.takes_ids:
+                after = after | reader.read_special(before, token)
+        elif token in self.vocabulary.eos:
+            endings = {self._events(before[r], b"", True) for r in before if reader.is_complete(r)}
+            return Transition.general(tuple(Path(e, FINISHED, i) for i, e in enumerate(endings)))
+        else:
+            after, data = reader.read_special(before, token), self.vocabulary.spelling(token)
+        if self.parts.names and any(after.values()):
+            return Transition.of(self._paths(after, data), position, self.parts)
+        if not (readings := list(map(self._settled, filter(self._builder.is_alive, after)))):
+            return REJECTED
+        target = self._position(readings)
+        arrival = target.arrival
+        if arrival is None:
+            arrival = target.arrival = _new(Transition, (target, False, "", b"", b"", None, ()))
+        return arrival
+
+    def _settled(self, reading: Reading) -> Reading:
+        """A terminal that cannot go on is over, however it was spelled."""
+        scanner, column, name = reading
+        if scanner.first_bytes or scanner.specials:
+            return reading
+        between = _ENDED if scanner.is_free else Between.of(scanner.ends)
+        return between, self.reader.parser.after(column, name), ""
+
+    def _paths(self, after: Readings, data: bytes) -> tuple[Path, ...]:
+        """The living readings, one position for each thing that they tell the guard.
+
+        Readings that differ only in which part their last bytes begin share a position. A part
+        that the guard forbids is then dropped by a later token, which it forbids just the same.
+        """
+        groups: dict[object, tuple[dict[Events, None], list[Reading]]] = {}
+        for reading, mark in after.items():
+            if self._builder.is_alive(reading):
+                settled = self._settled(reading)
+                events = self._events(mark, data, settled is not reading) if mark else ()
+                key = (events[:-1], events[-1][1]) if events and not events[-1][2] else (events,)
+                told, readings = groups.setdefault(key, ({}, []))
+                told[events] = None
+                readings.append(settled)
+        return tuple(
+            Path(events, self._position(readings), group)
+            for group, (told, readings) in enumerate(groups.values())
+            for events in told
+        )
+
+    def _events(self, mark: Mark | None, data: bytes, is_done: bool) -> Events:
+        found = spans(mark, len(data))
+        events: list[Event] = [
+            (name, data[start:end], is_done or i + 1 < len(found))
+            for i, (name, start, end) in enumerate(found)
+            if name in self.parts.names
+        ]
+        return tuple(events)
+
+    def _value_tokens(self, position: Position, found: Transition) -> ValueTokens | None:
+        """If a number's tokens can be nothing else here, one of them stands for them all."""
+        (scanner, column, name), *others = position.readings
+        numbers = self.numbers[found.part]
+        if others or scanner.ends != (FREE,) or not found.target or not numbers.end_alike:
+            return None
+        for rival, first in self.reader.openings(self.reader.parser.after(column, name), FREE):
+            if rival != found.part and not numbers.by_token.keys().isdisjoint(
+                first.specials.keys()
+            ):
+                return None
+        return ValueTokens(numbers.by_token, found.part, found.target)
+
+    def shortest_steps(self, position: Position) -> Iterator[tuple[bytes, Path]]:
+        """Every way on by the end, one byte or one special token, each with its text."""
+        yield from ((b"", path) for path in self.transition(position, self.vocabulary.eos[0]).paths)
+        scanners, reader = [], self.reader
+        for scanner, column, name in position.readings:
+            scanners.append(scanner)
+            for boundary in scanner.ends:
+                here = reader.parser.after(column, name)
+                scanners += (first for _, first in reader.openings(here, boundary))
+        for data in {bytes([byte]) for scanner in scanners for byte in scanner.moves}:
+            after, length = reader.read(position.readings, data)
+            yield from ((data, path) for path in (self._paths(after, data) if length else ()))
+        for token in {token for scanner in scanners for token in scanner.specials}:
+            paths = self.transition(position, token).paths
+            yield from ((self.vocabulary.spelling(token), path) for path in paths)
+
+    def mask(self, position: Position, guard: Guard, text: bytes, left: int) -> Mask:
+        """`text` is that of the guarded part in progress, and `left` the budget."""
+        with self.lock:
+            limit = self._begin_step()
+            mask = position.mask
+            if mask is None or left < position.need == UNMEASURED:
+                mask = self._explore(position, left < UNMEASURED, limit)
+            choices = position.choices
+            if left < position.need:
+                choices = self._tight_choices(position, left, limit) or choices
+            return choices.select(guard, text) if choices else mask
+
+    def grammar_mask(self, position: Position) -> Mask:
+        with self.lock:
+            return position.mask or self._explore(position, False, self._begin_step())
+
+    def _groups(self, position: Position, builder: MaskBuilder, limit: int) -> list[Group]:
+        """Tokens by trail and by the budget they need, themselves and the end token included."""
+        found = builder.tokens_after(position.readings, limit).groups.values()
+        groups: list[Group] = [(trail, exits[FREE] + 2, pieces) for trail, exits, pieces in found]
+        for reading in position.readings:
+            if reading[0].ends and self.reader.is_complete(reading):
+                trail = (str(reading[2]),) if reading[2] in self.parts.names else ()
+                groups.append((trail, 1, [self.vocabulary.eos]))
+        return groups
+
+    def _explore(self, position: Position, is_budgeted: bool, limit: int) -> Mask:
+        builder = self._builder_for(self._cache.in_bytes) if is_budgeted else self._builder
+        if builder.is_plain:
+            pieces = builder.pieces_after(position.readings, limit)
+            if any(map(self.reader.is_complete, position.readings)):
+                pieces.append(self.vocabulary.eos)
+            position.mask = self._cache.masks.union(pieces)
+            return position.mask
+        groups = self._groups(position, builder, limit)
+        self._touched.add(position)
+        mask = position.mask
+        if mask is None:
+            if self.parts.names and any(trail for trail, _, _ in groups):
+                position.choices = self._choices(position, groups)
+            mask = position.mask = self._cache.masks.union([p for g in groups for p in g[2]])
+        if builder.costs:
+            position.need = max((need for _, need, _ in groups), default=0)
+        return mask
+
+    def _tight_choices(self, position: Position, left: int, limit: int) -> Choices | None:
+        """Bytes are a loose bound, so near the budget's end tokens are counted. None if all fit."""
+        tight = position.tight = position.tight or {}
+        if left not in tight:
+            groups = self._groups(position, self._builder_for(self._cache.in_tokens), limit)
+            position.need = min(position.need, max((need for _, need, _ in groups), default=0))
+            if left >= position.need:
+                return None
+            tight[left] = self._choices(position, [group for group in groups if group[1] <= left])
+            self._cache.memory.used += 2 * ENTRY_BYTES
+        return tight[left]
+
+    def least_budget(self) -> int:
+        with self.lock:
+            limit = self._begin_step()
+            groups = self._groups(self.root, self._builder_for(self._cache.in_tokens), limit)
+        return min(need for _, need, _ in groups)
+
+    def least_bytes(self) -> int:
+        """In the shortest sentence, with a special token as one."""
+        with self.lock:
+            builder = self._builder_for(self._cache.in_bytes)
+            assert builder.costs
+            return min(
+                min(builder.costs.column(column, end).values(), default=UNMEASURED)
+                for scanner, column, _ in self.root.readings
+                for end in self._cache.in_bytes(scanner)
+            )
+
+    def _choices(self, position: Position, groups: list[Group]) -> Choices:
+        return choices_for(
+            [(trail, self._cache.masks.canonical(pieces)) for trail, _, pieces in groups],
+            lambda token: (path.events for path in self.transition(position, token).paths),
+            self.parts,
+            self.numbers,
+            self._cache,
+        )
+
+    def union(self, masks: Iterable[Mask]) -> Mask:
+        return self._cache.masks.canonical(masks)
+
+    def token_classes(self, position: Position, allowed: Mask) -> list[TokenClass]:
+        with self.lock:
+            self._begin_step()
+            if (position, allowed) not in self._classes:
+                whole = self.grammar_mask(position)
+                is_whole = allowed is whole
+                found = (
+                    self._all_classes(position) if is_whole else self.token_classes(position, whole)
+                )
+                narrowed = (each.within(allowed, self._cache.masks) for each in found)
+                kept = self._classes[position, allowed] = [c for c in narrowed if len(c.ids)]
+                self._cache.memory.used += sum(ENTRY_BYTES + 2 * c.ids.nbytes for c in kept)
+            return self._classes[position, allowed]
+
+    def _all_classes(self, position: Position) -> list[TokenClass]:
+        masks, whole = self._cache.masks, self.grammar_mask(position)
+        classes = text_classes(position.readings, self.reader, self.parts, self._cache)
+        found = [kept for each in classes if len((kept := each.within(whole, masks)).ids)]
+        is_spelled = any(each.parts & self.parts.numbers for each in found)
+        numbers: dict[tuple[str, Position], dict[int, int]] = {}
+        specials = {*self.vocabulary.special.values(), *self.vocabulary.eos}
+        for token in sorted(filter(whole.__contains__, specials)):
+            if not is_spelled and (known := position.values) and token in known.values:
+                numbers.setdefault((known.part, known.target), {})[token] = known.values[token]
+                continue
+            step = self.transition(position, token)
+            if step.target and step.value is not None and not is_spelled:
+                numbers.setdefault((step.part, step.target), {})[token] = step.value
+            else:
+                touched = frozenset(name for path in step.paths for name, _, _ in path.events)
+                found.append(TokenClass(own := masks.of([token]), own.ids, touched))
+        return found + [number_class(part, values, masks) for (part, _), values in numbers.items()]
+
+
+class _Space(Scanner):
+    """One space that leaves the boundary before it untouched."""
+
+    def __init__(self, boundary: Boundary) -> None:
+        self.moves = {ord(" "): Between.of((boundary,))}

@@ -1,0 +1,304 @@
+"""What terminals do to a vocabulary. It depends on no rule, so all grammars share it.
+
+A scan splits some token suffixes in two: those that end inside the terminal, and what is left of
+those that outlast it.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from constrained.arrays import Ints, Nodes, joined
+from constrained.grammar.combining import Counted
+from constrained.grammar.literals import Except, Words
+from constrained.grammar.patterns import FREE, Boundary
+from constrained.grammar.scanner import Scanner
+from constrained.grammar.terminal import Terminal
+from constrained.vocabulary.equations import Equations, Exits, group_key, lower, raise_to
+from constrained.vocabulary.mask import FEW
+from constrained.vocabulary.masks import Masks, Piece
+from constrained.vocabulary.memory import ENTRY_BYTES, Memory
+from constrained.vocabulary.meters import Atoms, LongestMeter, Meter, TokenMeter
+from constrained.vocabulary.specials import SpecialTokens
+from constrained.vocabulary.suffixes import Suffixes, SuffixSets
+from constrained.vocabulary.token_trie import TokenTrie
+
+MANY_SUFFIXES = 2000
+STATE_BYTES = 6000  # of a scanner's state, with its moves
+T = TypeVar("T")
+Measure = Callable[[Scanner], Exits]  # the cost of finishing a terminal; nothing for a dead end
+Split = tuple[tuple[Piece, ...], Sequence[tuple[Boundary, Suffixes]]]
+
+
+class Scan(NamedTuple):
+    """`inside` has the tokens that end in a terminal, by the cost of finishing it from there."""
+
+    inside: list[tuple[Exits, Piece]]
+    beyond: list[tuple[Boundary, Suffixes]]
+
+
+class _ByCount(NamedTuple):
+    """The nodes that a walk reaches in one state, sorted by the characters read on the way."""
+
+    state: Scanner
+    counts: list[int]  # each once
+    nodes: Ints
+    node_starts: list[int]  # of each count, and then the end
+    ids: Ints
+    id_starts: list[int]
+
+
+class VocabularyCache:
+    """Threads share it without a lock: an entry that two of them make is merely made twice."""
+
+    def __init__(self, size: int, trie: TokenTrie, atoms: Atoms, specials: SpecialTokens) -> None:
+        self._trie, self.specials, self.memory = trie, specials, Memory()
+        self.masks, self.suffixes = Masks(size, self.memory), SuffixSets(trie, self.memory)
+        self.spells_everything = atoms.is_complete
+        self.in_bytes: Measure = Meter(atoms).exits
+        self.dearest: Measure = LongestMeter(atoms).exits
+        self._token_meter = TokenMeter(atoms, trie)
+        self.in_tokens: Measure = Equations(self._count_tokens, "finishing a terminal")
+        self._openings: dict[tuple[Terminal, Boundary], Scanner] = {}
+        self._scans: dict[tuple[Suffixes, Hashable, Measure | None], Scan] = {}
+        self._splits: dict[tuple[Suffixes, Scanner], Split] = {}
+        self._shared: dict[Hashable, Any] = {}
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something made from this cache, which other grammars may want too."""
+        found: T | None = self._shared.get(key)
+        if found is None:
+            self.memory.used += 4 * ENTRY_BYTES
+            found = self._shared.setdefault(key, make())
+        return found
+
+    def opening(self, terminal: Terminal, boundary: Boundary) -> Scanner:
+        first = self._openings.get((terminal, boundary))
+        if first is None:
+            first = self._openings[terminal, boundary] = self.specials.open(terminal, boundary)
+            size = 2 + len(terminal.pattern) + sum(map(len, terminal.words))
+            self.memory.used += ENTRY_BYTES * size + 100 * len(first.specials)
+        return first
+
+    def split(self, suffixes: Suffixes, start: Scanner) -> Split:
+        """A scan without its costs."""
+        if type(start) is Words:
+            return self._split_words(suffixes, start)
+        if type(start) is Except and start.stays_open:
+            start = _simplest(start, suffixes)
+        split = self._splits.get((suffixes, start))
+        if split is None:
+            inside, beyond = self.scan(suffixes, start, None)
+            split = self._splits[suffixes, start] = tuple([p for _, p in inside]), beyond
+        return split
+
+    def scan(self, suffixes: Suffixes, start: Scanner, measure: Measure | None) -> Scan:
+        """Without a `measure`, the costs only tell living states from dead ones."""
+        key = suffixes, (start.words, start.end) if type(start) is Words else start, measure
+        scan = self._scans.get(key)
+        if scan is None:
+            is_tight = measure is self.in_tokens
+            if isinstance(start, Words) and not is_tight and self.spells_everything:
+                scan = self._scan_words(suffixes, start)
+            elif isinstance(start, Except) and start.stays_open and not is_tight:
+                return self._scan_except(suffixes, start, measure)
+            elif isinstance(start, Counted):
+                scan = self._scan_counted(suffixes, start, measure or self.in_bytes)
+            elif measure is None:
+                scan = self.scan(suffixes, start, self.in_bytes)
+            else:
+                scan = self._gather(suffixes, start, self._walk(suffixes, start), measure)
+            self._scans[key] = scan
+            self.memory.used += ENTRY_BYTES * (1 + len(scan.inside))
+        return scan
+
+    def _split_words(self, suffixes: Suffixes, start: Words) -> Split:
+        """A literal needs no automaton. It is walked down the suffix sets, a lookup a byte."""
+        inside: list[int] = []
+        beyond = []
+        for word in start.words:
+            rest: Suffixes | None = suffixes
+            for byte in word:
+                if rest is None or byte not in rest.by_byte:
+                    break
+                ids, rest = rest.steps.get(byte) or rest.step(byte)
+                inside += ids
+            else:
+                if rest:
+                    beyond.append(rest)
+        pieces = (tuple(inside) if len(inside) <= FEW else self.masks.piece(inside),)
+        return pieces, [(start.end, self.suffixes.merged(beyond))] if beyond else ()
+
+    def _scan_words(self, suffixes: Suffixes, start: Words) -> Scan:
+        (piece,), beyond = self._split_words(suffixes, start)
+        inside = [({start.end: max(map(len, start.words)) - 1}, piece)] if piece else []
+        return Scan(inside, list(beyond))
+
+    def _scan_except(self, suffixes: Suffixes, start: Except, measure: Measure | None) -> Scan:
+        scan = self.scan(suffixes, _simplest(start, suffixes), measure)
+        if measure is None:
+            return scan
+        detour = max(map(len, start.words))  # to get past the last of them
+        inside = [({end: cost + detour for end, cost in e.items()}, p) for e, p in scan.inside]
+        return Scan(inside, scan.beyond)
+
+    def _scan_counted(self, suffixes: Suffixes, start: Counted, measure: Measure) -> Scan:
+        """One walk of the inner terminal serves every count."""
+        groups = self.shared((suffixes, start.inner), lambda: self._by_count(suffixes, start.inner))
+        most = 1 << 60 if start.most is None else start.most
+        needs = [g.counts[-1] + (g.state.fewest_characters or 0) for g in groups]
+        if not start.least and most > max(needs, default=0) and measure is not self.in_tokens:
+            return self.scan(suffixes, start.inner, measure)
+        inside, ended = _Inside(measure is self.in_tokens), dict[Boundary, list[Nodes]]()
+        for state, counts, nodes, node_starts, ids, id_starts in groups:
+            enough, below = bisect_left(counts, start.least), bisect_left(counts, most)
+            fitting = bisect_right(counts, most - (state.fewest_characters or 0))
+            below = max(min(below, fitting), enough)
+            # Counts that are past the least and short of the most all have the same future.
+            runs = [(i, i + 1) for i in range(enough)] + [(enough, below), (below, fitting)]
+            for first, last in runs:
+                if first < last and (counted := start.past(state, counts[last - 1])):
+                    inside.add(measure(counted), ids[id_starts[first] : id_starts[last]])
+                    for end in counted.ends:
+                        ended.setdefault(end, []).append(
+                            nodes[node_starts[first] : node_starts[last]]
+                        )
+        return self._finish(suffixes, start, inside, ended)
+
+    def _by_count(self, suffixes: Suffixes, start: Scanner) -> list[_ByCount]:
+        trie, groups = self._trie, []
+        for state, nodes, counts in trie.walk_counting(self._starts(suffixes, start)):
+            order = counts.argsort(kind="stable")
+            nodes, counts = nodes[order], counts[order]
+            each, starts = np.unique(counts, return_index=True)
+            starts = np.append(starts, len(nodes))
+            id_starts = np.append(0, trie.own[nodes].cumsum())[starts].tolist()
+            ids = trie.order[trie.ranks(nodes)]
+            groups.append(_ByCount(state, each.tolist(), nodes, starts.tolist(), ids, id_starts))
+            self.memory.used += STATE_BYTES + nodes.nbytes + ids.nbytes
+        return groups
+
+    def tokens_by_state(self, scanner: Scanner) -> Iterator[tuple[Scanner, Ints]]:
+        """Each state that whole tokens lead to, with those tokens."""
+        for state, nodes in self._walk(self.suffixes.whole, scanner):
+            if len(ranks := self._trie.ranks(nodes)):
+                yield state, self._trie.order[ranks]
+
+    def _starts(self, suffixes: Suffixes, scanner: Scanner) -> list[tuple[Nodes, Scanner]]:
+        moves, by_byte = scanner.moves, suffixes.by_byte
+        return [(by_byte[byte], moves[byte]) for byte in moves.keys() & by_byte.keys()]
+
+    def _walk(self, suffixes: Suffixes, scanner: Scanner) -> Iterable[tuple[Scanner, Nodes]]:
+        reached: dict[Scanner, list[Nodes]] = {}
+        for state, nodes in self._trie.walk(self._starts(suffixes, scanner)):
+            reached.setdefault(state, []).append(nodes)
+        self.memory.used += STATE_BYTES // 8 * len(reached)
+        return [
+            (state, joined(parts) if parts[1:] else parts[0]) for state, parts in reached.items()
+        ]
+
+    def _gather(
+        self,
+        suffixes: Suffixes,
+        start: Scanner,
+        visits: Iterable[tuple[Scanner, Nodes]],
+        measure: Measure,
+    ) -> Scan:
+        trie, inside = self._trie, _Inside(measure is self.in_tokens)
+        ended: dict[Boundary, list[Nodes]] = {}
+        for state, nodes in visits:
+            if len(ranks := trie.ranks(nodes)):
+                inside.add(measure(state), trie.ids(ranks))
+            for boundary in state.ends:
+                ended.setdefault(boundary, []).append(nodes)
+        return self._finish(suffixes, start, inside, ended, measure)
+
+    def _finish(
+        self,
+        suffixes: Suffixes,
+        start: Scanner,
+        inside: _Inside,
+        ended: dict[Boundary, list[Nodes]],
+        measure: Measure | None = None,
+    ) -> Scan:
+        if suffixes.has_whole and start.specials and measure:
+            for target, ids in _by_target(start.specials).items():
+                inside.add(measure(target), ids)
+        groups = [(exits, joined(parts)) for exits, parts in inside.groups.values()]
+        beyond = [(boundary, suffixes) for boundary in start.ends]
+        settled = joined([ids for exits, ids in groups if FREE in exits])
+        for boundary, parts in ended.items():
+            rest = self._outlasting(joined(parts), boundary, settled, inside.is_tight)
+            beyond += [(boundary, rest)] if rest else ()
+        return Scan([(exits, self.masks.piece(ids)) for exits, ids in groups], beyond)
+
+    def _outlasting(
+        self, ends: Nodes, boundary: Boundary, settled: Nodes, is_tight: bool
+    ) -> Suffixes | None:
+        trie = self._trie
+        nodes = trie.children(ends)
+        if boundary is not FREE:
+            nodes = trie.labelled(nodes, boundary.moves)
+        # A name could end after any letter of a word. But a token that fits inside it is allowed
+        # anyway, and need not go on to every terminal that can follow a name.
+        if len(settled) and len(nodes) > (MANY_SUFFIXES if is_tight else 0):
+            nodes = trie.not_covered(nodes, settled)
+        return self.suffixes.of(nodes)
+
+    def _count_tokens(self, state: Scanner, get: Callable[[Scanner], Exits]) -> Exits:
+        """Its last token may go on past the terminal. Such an exit holds what is left of it."""
+        best = dict(self._token_meter.exits(state))
+        if isinstance(state, Counted) and not state.least:  # the same for every count
+            state = Counted.of(state.inner, 0, state.inner.fewest_characters)
+        if best and (state.moves or state.specials):
+            for boundary, rest in self._leftovers(state):
+                lower(best, {(boundary, rest): 1})
+            for target in self._trie.sample_targets(state) if state.is_narrow else ():
+                lower(best, get(target), 1)
+        return best
+
+    def _leftovers(self, state: Scanner) -> list[tuple[Boundary, Suffixes]]:
+        whole = self.suffixes.whole
+        return [
+            pair for pair in self.scan(whole, state, self.in_bytes).beyond if pair[1] is not whole
+        ]
+
+
+class _Inside:
+    """Tokens share a group if they cost alike or, far from any budget, if they end alike."""
+
+    def __init__(self, is_tight: bool) -> None:
+        self.is_tight = is_tight
+        self.groups: dict[object, tuple[Exits, list[Nodes]]] = {}
+
+    def add(self, exits: Exits, ids: Nodes) -> None:
+        if exits and len(ids):
+            key = group_key(exits, is_tight=self.is_tight)
+            worst, parts = self.groups.setdefault(key, (dict(exits), []))
+            raise_to(worst, exits)
+            parts.append(ids)
+
+
+def _by_target(specials: Any) -> dict[Scanner, list[int]]:
+    groups: dict[Scanner, list[int]] = {}
+    for token, target in specials.items():
+        groups.setdefault(target, []).append(token)
+    return groups
+
+
+def _simplest(start: Except, suffixes: Suffixes) -> Scanner:
+    """Only the strings that one token can finish make a difference, and those are few."""
+    words = [word for word in start.words if _holds(suffixes, word)]
+    return Except.of(start.inner, tuple(sorted(words)), False) if words else start.inner
+
+
+def _holds(suffixes: Suffixes | None, word: bytes) -> bool:
+    for byte in word:
+        if suffixes is None or byte not in suffixes.by_byte:
+            return False
+        suffixes = (suffixes.steps.get(byte) or suffixes.step(byte))[1]
+    return True
