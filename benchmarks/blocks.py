@@ -5,7 +5,7 @@ import re
 import numpy as np
 import torch
 
-from benchmarks.harness import SIZE, heading, race, row, settle, tokenizer, versus, versus_heading
+from benchmarks.harness import SIZE, heading, race, row, tokenizer, versus, versus_heading
 from benchmarks.official import Official
 from constrained import Automaton, Sampling, Vocabulary, box_grammar, decode_block
 
@@ -34,10 +34,9 @@ def speed(options):
     state = start.valid_prefix(vocabulary.encode("<ref>cat</ref><box><1><2><3><4></box>"))[-1]
     blocks = [torch.from_numpy(box_logits(vocabulary, rng, 2)) for _ in range(41)]
     official, seen = options.official and Official(options.official, vocabulary), history.tolist()
-    settle()
-    for work, settings, target in (
-        ("Greedy", {}, "2x"),
-        ("Sampled as documented", DOCUMENTED, "30x"),
+    for work, settings in (
+        ("Greedy", {}),
+        ("Sampled as documented", DOCUMENTED),
     ):
         sampling = Sampling(**settings) if settings else None
         contestants = {
@@ -47,7 +46,7 @@ def speed(options):
             contestants["official"] = lambda i, s=settings: official.block(
                 blocks[i], history, "hybrid", **s
             )
-        versus(work, race(contestants, len(blocks)), target)
+        versus(work, race(contestants, len(blocks)))
 
 
 def validity(_):

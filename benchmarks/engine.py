@@ -18,7 +18,6 @@ from benchmarks.harness import (
     race,
     row,
     seconds,
-    settle,
     tokenizer,
     versus,
     versus_heading,
@@ -56,10 +55,10 @@ def draws(options):
     )
     sampler, seen = Sampler(Sampling(0.7, top_p=0.9, repetition_penalty=1.1)), history[0].tolist()
     rows = 3 * torch.randn(20, SIZE, generator=torch.Generator().manual_seed(0))
-    for work, text, with_logprob, target in (
-        ("Free text", "<ref>a", False, "10x"),
-        ("A coordinate", "<box>", False, "100x"),
-        ("A coordinate, with its unmasked log-probability", "<box>", True, "40x"),
+    for work, text, with_logprob in (
+        ("Free text", "<ref>a", False),
+        ("A coordinate", "<box>", False),
+        ("A coordinate, with its unmasked log-probability", "<box>", True),
     ):
         state = start.valid_prefix(vocabulary.encode(text))[-1]
 
@@ -73,7 +72,7 @@ def draws(options):
             for logits in rows:
                 torch.multinomial(chain(history, logits[None]).softmax(-1), 1)
 
-        versus(work, race({"ours": ours, "transformers": theirs}), target, len(rows))
+        versus(work, race({"ours": ours, "transformers": theirs}), len(rows))
 
 
 def _jobs(model, count):
@@ -128,7 +127,6 @@ def batching(_):
     torch.set_num_threads(2)
     model = load_model(SMOLLM)
     jobs, spent, grammar = _jobs(model, 64), _time_in_forward(model), Grammar(PROSE)
-    settle()
     for size in 32, 1:
         requests = [Request(ids, grammar, max_tokens=n) for ids, n in jobs[: 64 if size > 1 else 8]]
         spent.clear()
@@ -169,7 +167,7 @@ def beams(_):
             torch.tensor([prompts[i]]), **settings
         ),
     }
-    versus("One prompt", race(contestants, 3), "1x")
+    versus("One prompt", race(contestants, 3))
 
 
 def memory(_):

@@ -1,107 +1,66 @@
-"""Masks for recursive grammars, on the large vocabulary."""
+"""Bitmasks for a warm JSON grammar, and for patterns that are known to be hard."""
 
-import random
+import re
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from time import perf_counter
+from string import ascii_lowercase
 
-import numpy as np
-import torch
+from benchmarks.cold import requests
+from benchmarks.harness import duration, heading, race, row, tokenizer, versus, versus_heading
+from benchmarks.peers import PEERS, Llguidance, Ours, bitmask
+from benchmarks.schemas import half
 
-from benchmarks.documents import TEXTS
-from benchmarks.harness import duration, heading, row, settle, tokenizer
-from benchmarks.peers import PATIENCE, PEERS, Ours, best_kernel, bitmask, logits
-
-torch.set_num_threads(1)
-TOKENS = 5000
-
-
-def language(name):
-    return (Path(__file__).with_name("languages") / f"{name}.lark").read_text()
-
-
-def document(words, name, seed, length=TOKENS):
-    return words.encode(TEXTS[name](random.Random(seed), 5 * length))[:length]
-
-
-def steps(engine, compiled, tokens, kernel):
-    """Each step's seconds, the masking of the logits included."""
-    if isinstance(engine, Ours):
-        return engine.steps(compiled, tokens, logits()[0])
-    return engine.steps(compiled, tokens, bitmask()) + kernel
+JSON = Path(__file__).with_name("languages") / "json.lark"
+PROSE = " ".join(re.findall("[A-Za-z]+", (Path(__file__).parent.parent / "README.md").read_text()))
+PALINDROME = " | ".join(f'"{c}" p "{c}" | "{c}" | "{c}" "{c}"' for c in ascii_lowercase)
+CHAIN = "".join(f'r{i}: "a" r{i + 1} | "b"\n' for i in range(500))
+PATTERNS = {
+    "[^']+": PROSE[:500],
+    "[^']{1,500}": PROSE[:500],
+    "((?!foo|bar|baz).){1,900}": re.sub("foo|ba[rz]", "", PROSE[:800]),
+    r"(\w{1,20} ?){1,100}": " ".join(PROSE.split()[:90]),
+    r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[@$!%*?&]).{8,20}": "Passw0rd!abc",
+}
+GRAMMARS = {
+    "Palindromes": (f"start: p\np: {PALINDROME}", "neveroddoreven"),
+    "Nested emphasis": ('start: x+\nx: "*" x+ "*" | "_" x+ "_" | /./', "a *b _c_* **d** " * 9),
+    "A chain of 500 rules": (f'start: r0\n{CHAIN}r500: "b"', "a" * 300 + "b"),
+}
 
 
-def describe(times):
-    return " / ".join(map(duration, (times.mean(), np.percentile(times, 99), times.max())))
+def warm(options):
+    """One JSON grammar on MaskBench's instances, a bitmask"""
+    if not options.maskbench:
+        return print("Skipped: it needs --maskbench.")
+    versus_heading()
+    words, bits = tokenizer(options.tokenizer, spelled=True), bitmask()
+    texts = [tokens for _, _, [tokens] in islice(half(options.maskbench, 1, words), 1200)]
+    engines = [kind(words) for kind in (Ours, *PEERS)]
+    compiled = {engine: engine.compile(JSON.read_text()) for engine in engines}
+
+    def fill(engine, batch, _):
+        for tokens in batch:
+            engine.fill(compiled[engine], tokens, bits)
+
+    for start, stop in (0, 20), (20, 200), (200, 1000), (1000, 1200):
+        batch = texts[start:stop]
+        times = race({engine.name: partial(fill, engine, batch) for engine in engines}, 1)
+        versus(f"Documents {start + 1:,} to {stop:,}", times, sum(map(len, batch)))
 
 
-def speed(options):
-    """Recursive grammars: compiling and the first 5,000 tokens, then a step on new documents"""
-    heading("Grammar", "Engine", "Cold, in all", "Warm: mean / p99 / worst", "Ours, cold / warm")
-    words = tokenizer(options.tokenizer)
-    for name in TEXTS:
-        text, documents = language(name), [document(words, name, seed) for seed in range(12)]
-        _, kernel = best_kernel(Ours(words).compile(text), documents[0])
-        for kind in Ours, *PEERS:
-            if (name, kind.name) == ("c", "glrmask lazy"):
-                continue  # one of its masks took over ten minutes, and a call cannot be stopped
-            try:
-                cold, warm = _measure(kind, words, text, documents, kernel)
-            except (ValueError, RuntimeError) as error:
-                row(name, kind.name, str(error).strip().splitlines()[0][:60], "", "")
-                continue
-            if kind is Ours:
-                ours = cold, warm.mean()
-            ratios = f"{cold / ours[0]:.2f}x / {warm.mean() / ours[1]:.2f}x" * (kind is not Ours)
-            row(name, kind.name, duration(cold), describe(warm), ratios)
+def hard(options):
+    """Hard patterns and grammars, compiled and run once"""
+    heading("Grammar", "Tokens", "In all", "Worst step", "llguidance, in all")
+    encode = tokenizer(options.tokenizer, spelled=True).encode
+    jobs = {f"`{p}`": ("compile_regex", p, [encode(text)]) for p, text in PATTERNS.items()}
+    jobs |= {name: ("compile", g, [encode(text)]) for name, (g, text) in GRAMMARS.items()}
+    runs = (requests(kind, options.tokenizer, jobs.values(), 20) for kind in (Ours, Llguidance))
+    for name, ours, theirs in zip(jobs, *runs, strict=True):
+        times = (duration(t) for t in (ours.seconds, ours.steps.max()))
+        is_whole = theirs and len(theirs.steps) == len(ours.steps)
+        peer = duration(theirs.seconds) if is_whole else "refuses or gives up"
+        row(name.replace("|", r"\|"), len(ours.steps), *times, peer)
 
 
-def _measure(kind, words, text, documents, kernel):
-    colds = []
-    for tokens in documents[:3]:  # a new vocabulary each time, so that nothing learned is kept
-        engine = kind(words)
-        _forget_patterns()
-        settle()
-        start = perf_counter()
-        compiled = engine.compile(text)
-        compiling = perf_counter() - start
-        times = steps(engine, compiled, tokens, kernel)
-        if len(times) < len(tokens):
-            raise ValueError(
-                f"stopped after {len(times):,} tokens, at {duration(times.mean())} each"
-            )
-        colds.append(compiling + times.sum())
-        if colds[0] > PATIENCE:
-            break
-    warm = [steps(engine, compiled, tokens, kernel) for tokens in documents[3:]]
-    return float(np.median(colds)), np.concatenate(warm[-3:])
-
-
-def _forget_patterns():
-    """Compiled patterns are shared by a whole process, which would flatter a second cold run."""
-    from constrained.grammar import charset, scanner, terminal
-
-    terminal.compile_regex.cache_clear()
-    charset.alphabet.cache_clear()
-    for state in list(scanner._states.values()):
-        vars(state).pop("moves", None)
-        vars(state).pop("fan", None)
-
-
-def scaling(options):
-    """Time per token as JSON grows, on a new automaton"""
-    heading("Document", "1x", "10x")
-    words = tokenizer(options.tokenizer)
-    ours = Ours(words)
-    ours.apply(ours.compile(language("json")), document(words, "json", 0), logits()[0])
-    shapes = {
-        "5,000 tokens": lambda scale: document(words, "json", 1, TOKENS * scale),
-        "500 levels deep": lambda scale: words.encode(
-            '[{"a": ' * 250 * scale + "1" + "}]" * 250 * scale
-        ),
-    }
-    for shape, make in shapes.items():
-        times = (steps(ours, ours.compile(language("json")), make(n), 0) for n in (1, 10))
-        row(shape, *(duration(each.mean()) for each in times))
-
-
-MEASURES = speed, scaling
+MEASURES = warm, hard

@@ -44,27 +44,21 @@ def row(*cells):
 
 
 def versus_heading():
-    heading("Work", "Ours", "Peers, best first", "Ratio", "Target")
+    heading("Work", "Ours", "Peers, best first", "Ratio")
 
 
-def versus(work, times, target="", per=1):
+def versus(work, times, per=1):
     """A row that holds "ours" against the best of the others."""
     peers = sorted((value, name) for name, value in times.items() if name != "ours")
     listed = ", ".join(f"{name} {duration(value / per)}" for value, name in peers)
     ratio = f"{peers[0][0] / times['ours']:.2f}x" if peers else ""
-    row(work, duration(times["ours"] / per), listed, ratio, target)
+    row(work, duration(times["ours"] / per), listed, ratio)
 
 
 def megabytes():
     """This process's resident memory. Linux only."""
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
-
-
-def settle():
-    """Move what is loaded so far out of the collector's way, as servers such as vLLM do."""
-    gc.collect()
-    gc.freeze()
 
 
 @cache

@@ -3,6 +3,7 @@
 import json
 import random
 from functools import partial
+from itertools import product
 
 import torch
 import xgrammar
@@ -17,7 +18,6 @@ from benchmarks.harness import (
     race,
     row,
     seconds,
-    settle,
     tokenizer,
     versus,
     versus_heading,
@@ -56,16 +56,16 @@ def answers(words, rng, count, boxes=20):
 def warm(options):
     """Box masks, warm, per token"""
     versus_heading()
-    for spelling, is_spelled in SPELLINGS.items():
+    for earlier, (spelling, is_spelled) in product((16, 200), SPELLINGS.items()):
         words, rng = tokenizer(options.tokenizer, is_spelled), random.Random(0)
+        spelling = f"{spelling}, after {earlier} answers"
         engines = {kind.name: kind(words) for kind in (Ours, *PEERS)}
         compiled = {n: e.compile(grammar_for(e, is_spelled)) for n, e in engines.items()}
         ours, automaton, bits = engines["ours"], compiled["ours"], bitmask()
-        for tokens in answers(words, rng, 200):
+        for tokens in answers(words, rng, earlier):
             for name, engine in engines.items():
                 engine.fill(compiled[name], tokens, bits)
-        settle()
-        fresh = [answers(words, rng, 20) for _ in range(ROUNDS)]
+        fresh = [answers(words, rng, earlier // 10) for _ in range(ROUNDS)]
         length = sum(len(tokens) for batch in fresh for tokens in batch) / ROUNDS
 
         def over(step, grammar, target, number, fresh=fresh):
@@ -74,13 +74,15 @@ def warm(options):
 
         work = {name: partial(over, e.fill, compiled[name], bits) for name, e in engines.items()}
         fills = race(work, ROUNDS)
-        versus(f"Advance and fill a bitmask, {spelling}", fills, "2x", length)
-        fresh[:] = [answers(words, rng, 20) for _ in range(ROUNDS)]
+        versus(f"Advance and fill a bitmask, {spelling}", fills, length)
+        fresh[:] = [answers(words, rng, earlier // 10) for _ in range(ROUNDS)]
         applied = race({"ours": partial(over, ours.apply, automaton, logits()[0])}, ROUNDS)
         best = min(fills.keys() - {"ours"}, key=fills.get)
         kernel, cost = best_kernel(automaton, fresh[0][0])
         applied[f"{best} with {kernel} kernel"] = fills[best] + cost * length
-        versus(f"Advance and mask one row, {spelling}", applied, "4x", length)
+        versus(f"Advance and mask one row, {spelling}", applied, length)
+        if earlier < 200:
+            continue
 
         batch, rows = answers(words, rng, 64), logits(64)
         columns = list(zip(*batch, strict=False))[:100]
@@ -98,8 +100,8 @@ def warm(options):
         times = race({"ours": together, "a plain fill": plain})
         kernel, cost = best_kernel(automaton, batch[0], 64)
         peer = {f"{best} with {kernel} kernel": 100 * (64 * fills[best] / length + cost)}
-        versus(f"The same for 64 rows, {spelling}", peer | {"ours": times["ours"]}, "1x", 100)
-        versus(f"64 rows against the floor, {spelling}", times, "0.77x", 100)
+        versus(f"The same for 64 rows, {spelling}", peer | {"ours": times["ours"]}, 100)
+        versus(f"64 rows against the floor, {spelling}", times, 100)
 
 
 def cold(options):
@@ -111,7 +113,6 @@ def cold(options):
         sets = [sorted({phrase(rng) for _ in range(5)}) for _ in range(31)]
         texts = [words.encode(box_answer(rng, 20, labels)) for labels in sets]
         kernel, cost = best_kernel(Ours(words).compile(box_grammar()), texts[0])
-        settle()
 
         def job(engine, number, is_spelled=is_spelled, sets=sets, texts=texts):
             compiled = engine.compile(grammar_for(engine, is_spelled, sets[number]))
@@ -123,13 +124,13 @@ def cold(options):
         times = race({name: partial(job, e) for name, e in engines.items()}, len(sets))
         extra = cost * sum(map(len, texts)) / len(texts)
         times = {name: value + extra * (name != "ours") for name, value in times.items()}
-        versus(f"A new label set and 20 boxes, {spelling}; peers with {kernel} kernel", times, "2x")
+        versus(f"A new label set and 20 boxes, {spelling}; peers with {kernel} kernel", times)
     words = tokenizer(options.tokenizer)
     builders = {
         "ours": lambda _: Vocabulary.from_tokenizer(words, size=SIZE),
         "xgrammar": lambda _: xgrammar.TokenizerInfo.from_huggingface(words, vocab_size=SIZE),
     }
-    versus("Building the vocabulary", race(builders), "1x")
+    versus("Building the vocabulary", race(builders))
 
 
 def processor(options):
@@ -139,7 +140,6 @@ def processor(options):
     theirs = Xgrammar(words)
     compiled = theirs.compile(grammar_for(theirs, False))
     ours = LogitsProcessor(Ours(words).compile(box_grammar()))
-    settle()
     for length in 100, 8000:
         texts = [[1] * 20 + tokens[:length] for tokens in answers(words, rng, 3, 1400)]
         scores = torch.randn(64, 1, SIZE)  # a model's are new each step, so none is in the cache
@@ -155,7 +155,7 @@ def processor(options):
                     else:
                         call(ids[:, :i], given)
         means = {name: sum(values) / len(values) for name, values in times.items()}
-        versus(f"The last 100 steps of {length:,}", means, "2x")
+        versus(f"The last 100 steps of {length:,}", means)
 
 
 def memory(options):

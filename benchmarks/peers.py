@@ -32,10 +32,18 @@ class Ours:
     def compile(self, grammar):
         return Automaton(Grammar(grammar) if isinstance(grammar, str) else grammar, self.vocabulary)
 
+    def compile_file(self, source):
+        path, start = source
+        return self.compile(Grammar.from_file(path, start=start))
+
+    def compile_regex(self, pattern):
+        return self.compile(Grammar.from_regex(pattern))
+
     def compile_schema(self, schema):
         return self.compile(Grammar.from_json_schema(schema))
 
-    def allows(self, automaton, tokens):
+    @staticmethod
+    def allows(automaton, tokens):
         state = automaton.start()
         return all(token in state.mask() and (state := state.advance(token)) for token in tokens)
 
@@ -62,6 +70,18 @@ class Ours:
 
 class Peer:
     """`start` gives the two functions of a step, which fill the bitmask and take a token."""
+
+    def compile_file(self, source):
+        path, start = source
+        if path.suffix == ".gbnf":
+            return self.compile_gbnf(path.read_text())
+        return self.compile(path.read_text() + f"\nstart: {start}\n" * (start != "start"))
+
+    def compile_gbnf(self, text):
+        return self.compile(llguidance.grammar_from("gbnf", text))
+
+    def compile_regex(self, pattern):
+        return self.compile(f"start: /{pattern}/")
 
     def fill(self, compiled, tokens, bits):
         fill, arguments, take = self.start(compiled, bits)
@@ -126,6 +146,9 @@ class Xgrammar(Peer):
 
     def compile(self, text):
         return self.compiler.compile_lark(text)
+
+    def compile_gbnf(self, text):
+        return self.compiler.compile_grammar(text)
 
     def compile_schema(self, schema):
         return self.compiler.compile_json_schema(schema, strict_mode=False)

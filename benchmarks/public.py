@@ -5,14 +5,15 @@ The index is a JSON list of {"name", "file", "start", "samples"}, with files rel
 
 import json
 import random
-from time import perf_counter
 
 import lark
 
-from benchmarks.harness import SIZE, duration, heading, row, settle, tokenizer
-from constrained import Automaton, Grammar, GrammarError, Vocabulary
+from benchmarks.cold import requests
+from benchmarks.harness import SIZE, duration, heading, row, tokenizer
+from benchmarks.peers import LazyGlrmask, LazyXgrammar, Llguidance, Ours
+from constrained import Automaton, Grammar, Vocabulary
 
-WALKS, BUDGET = 5, 60
+WALKS, BUDGET, TOKENS = 20, 60, 1000
 
 
 def spellings(text, words, vocabulary, rng):
@@ -25,25 +26,16 @@ def spellings(text, words, vocabulary, rng):
     yield [t for i, j in zip(cuts, cuts[1:], strict=False) for t in words.encode(text[i:j])]  # noqa: RUF007
 
 
-def follow(automaton, tokens, times):
-    state = automaton.start()
-    for token in [*tokens, automaton.vocabulary.eos[0]]:
-        start = perf_counter()
-        if token not in state.mask():
-            return False
-        state = state.advance(token)
-        times.append(perf_counter() - start)
-    return True
+def follow(automaton, tokens):
+    return Ours.allows(automaton, [*tokens, automaton.vocabulary.eos[0]])
 
 
-def walk(automaton, rng, times):
+def walk(automaton, rng):
     """Short tokens are favoured, or a walk would spend its whole budget inside one name."""
     budget = next(n for n in range(BUDGET, 10 * BUDGET, BUDGET) if automaton.start().with_budget(n))
     state, tokens, spelling = automaton.start(budget), [], automaton.vocabulary.spelling
     while not state.finish_reason:
-        start = perf_counter()
         allowed = state.allowed()
-        times.append(perf_counter() - start)
         short = allowed[allowed < 256] if rng.random() < 0.7 else []
         pool = short if len(short) else allowed
         tokens.append(int(pool[rng.randrange(len(pool))]))
@@ -59,40 +51,75 @@ def parses(parser, text):
     return True
 
 
-def table(options):
-    """Public grammars"""
+def entries(options):
     if not options.grammars:
         print("Skipped: it needs --grammars.")
-        return
-    heading("Grammar", "First mask", "Samples accepted", "Walks that Lark parses", "Worst step")
+    for entry in json.loads(options.grammars.read_text()) if options.grammars else ():
+        yield (
+            entry["name"],
+            options.grammars.parent / entry["file"],
+            entry["start"],
+            entry["samples"],
+        )
+
+
+def first_tokens(samples, words):
+    texts = []
+    for sample in samples:
+        if room := TOKENS - sum(map(len, texts)):
+            texts.append(words.encode(sample)[:room])
+    return texts
+
+
+def speed(options):
+    """Public grammars: compiling, and the bitmasks of the first 1,000 tokens"""
+    heading("Grammar", "Ours", "Worst step", "llguidance", "Ratio", "Ratio to xgrammar or glrmask")
     words = tokenizer(options.tokenizer, spelled=True)
-    for entry in json.loads(options.grammars.read_text()):
-        vocabulary, rng = Vocabulary.from_tokenizer(words, size=SIZE), random.Random(0)
-        path, times = options.grammars.parent / entry["file"], []
-        settle()
-        start = perf_counter()
-        try:
-            automaton = Automaton(Grammar.from_file(path, start=entry["start"]), vocabulary)
-        except GrammarError as error:
-            row(
-                entry["name"],
-                "refused: " + str(error).splitlines()[0].split(": ", 2)[2],
-                "",
-                "",
-                "",
-            )
+    jobs = {
+        name: ("compile_file", (path, start), first_tokens(samples, words))
+        for name, path, start, samples in entries(options)
+    }
+    kinds = Ours, Llguidance, LazyXgrammar, LazyGlrmask
+    runs = [requests(k, options.tokenizer, jobs.values(), 30 if k is Ours else 3) for k in kinds]
+    for name, ours, theirs, *others in zip(jobs, *runs, strict=True):
+        if not ours:
+            row(name, "fails", "", "", "", "")
             continue
-        first = perf_counter() - start
+        best = min(filter(None, others), key=lambda run: run.seconds, default=None)
+        ratios = (f"{run.seconds / ours.seconds:.1f}x" if run else "" for run in (theirs, best))
+        peer = duration(theirs.seconds) if theirs else ""
+        row(name, duration(ours.seconds), duration(ours.steps.max()), peer, *ratios)
+
+
+def parsed(path, start, texts, **settings):
+    try:
+        parser = lark.Lark.open(str(path), start=start, **settings)
+    except lark.LarkError:
+        return ""
+    return sum(parses(parser, text) for text in texts)
+
+
+def agreement(options):
+    """Public grammars: the samples in four tokenisations, and 20 random walks"""
+    heading("Grammar", "Samples accepted", "Walks that Lark parses", "That its LALR parses")
+    words = tokenizer(options.tokenizer, spelled=True)
+    vocabulary = Vocabulary.from_tokenizer(words, size=SIZE)
+    for name, path, start, samples in entries(options):
+        grammar, rng = Grammar.from_file(path, start=start), random.Random(0)
+        automaton = Automaton(grammar, vocabulary)
         accepted = [
-            follow(automaton, tokens, times)
-            for text in entry["samples"]
+            follow(automaton, tokens)
+            for text in samples[:3]
             for tokens in spellings(text, words, vocabulary, rng)
         ]
-        settings = {"start": entry["start"], "lexer": "dynamic_complete", "ambiguity": "forest"}
-        parser = lark.Lark.open(str(path), **settings)
-        parsed = [parses(parser, walk(automaton, rng, times)) for _ in range(WALKS)]
-        counts = (f"{sum(each)} of {len(each)}" for each in (accepted, parsed))
-        row(entry["name"], duration(first), *counts, duration(max(times)))
+        counts = "", ""
+        if any(terminal.is_word for terminal in grammar.terminals.values()):
+            texts = [walk(automaton, rng) for _ in range(WALKS)]
+            counts = (
+                parsed(path, start, texts, ambiguity="forest"),
+                parsed(path, start, texts, parser="lalr"),
+            )
+        row(name, f"{sum(accepted)} of {len(accepted)}", *counts)
 
 
-MEASURES = (table,)
+MEASURES = speed, agreement

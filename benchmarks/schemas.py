@@ -1,17 +1,14 @@
 """JSON Schema, on MaskBench and the JSON-Schema-Test-Suite, which are kept outside the project."""
 
 import json
-import multiprocessing
 from collections import Counter
-from contextlib import suppress
-from functools import cache
-from time import perf_counter
 from zlib import crc32
 
 import numpy as np
 
+from benchmarks.cold import requests
 from benchmarks.harness import duration, heading, row, tokenizer
-from benchmarks.peers import PATIENCE, LazyGlrmask, LazyXgrammar, Llguidance, Ours, bitmask
+from benchmarks.peers import LazyGlrmask, LazyXgrammar, Llguidance, Ours
 from constrained import Grammar, GrammarError
 
 WARM_UP, TIMED = 200, 1000
@@ -86,36 +83,7 @@ def half(folder, which, words):
         if crc32(file.name.encode()) % 2 == which:
             case = json.loads(file.read_bytes())
             if test := next((test for test in case.get("tests", ()) if test["valid"]), None):
-                yield json.dumps(case["schema"]), words.encode(written(test))
-
-
-@cache
-def _engine(kind, path):
-    return kind(tokenizer(path, spelled=True))
-
-
-def _request(kind, path, schema, tokens):
-    """Seconds to compile, and then of each step. None if the engine refuses either."""
-    engine, bits = _engine(kind, path), bitmask()
-    with suppress(GrammarError, ValueError, RuntimeError):
-        start = perf_counter()
-        compiled = engine.compile_schema(schema)
-        compiling = perf_counter() - start
-        return compiling, engine.steps(compiled, tokens, bits)
-
-
-def requests(kind, path, jobs):
-    """In a process of the engine's own, since one that hangs cannot be interrupted."""
-    _engine(kind, path)
-    pool = multiprocessing.Pool(1)
-    for job in jobs:
-        try:
-            yield pool.apply_async(_request, (kind, path, *job)).get(PATIENCE)
-        except multiprocessing.TimeoutError:
-            pool.terminate()
-            pool = multiprocessing.Pool(1)
-            yield None
-    pool.terminate()
+                yield "compile_schema", json.dumps(case["schema"]), [words.encode(written(test))]
 
 
 def first_sight(options):
@@ -134,9 +102,9 @@ def first_sight(options):
         runs = (requests(kind, options.tokenizer, some) for kind in (Ours, peer))
         pairs = [pair for pair in list(zip(*runs, strict=True))[WARM_UP:] if all(pair)]
         ours, theirs = (
-            np.array([c + s.sum() for c, s in side]) for side in zip(*pairs, strict=True)
+            np.array([run.seconds for run in side]) for side in zip(*pairs, strict=True)
         )
-        steps = (np.concatenate([s for _, s in side]) for side in zip(*pairs, strict=True))
+        steps = (np.concatenate([run.steps for run in side]) for side in zip(*pairs, strict=True))
         row(
             peer.name,
             f"{len(pairs)} of {len(some) - WARM_UP}",

@@ -86,12 +86,12 @@ class Cars:
 
 def against_cars(_):
     """Exact sampling on SmolLM2, against CARS"""
-    heading("Task", "Ours", "CARS", "Fewer rows", "Less time", "Target")
+    heading("Task", "Ours", "CARS", "Fewer rows", "Less time")
     model = load_model(SMOLLM)
     torch.manual_seed(0)
-    for name, task, n, target in (
-        ("100 bit strings", BITS, 100, "15x, 10x"),
-        ("32 greetings, which seldom repeat", OPEN, 32, "2x in time"),
+    for name, task, n in (
+        ("100 bit strings", BITS, 100),
+        ("32 greetings, which seldom repeat", OPEN, 32),
     ):
         text, grammar, budget = task
         start = perf_counter()
@@ -104,7 +104,7 @@ def against_cars(_):
             f"{ours.model_rows} rows, {duration(spent)}",
             f"{cars.rows} rows, {duration(theirs)}",
         )
-        row(name, *costs, f"{cars.rows / ours.model_rows:.1f}x", f"{theirs / spent:.1f}x", target)
+        row(name, *costs, f"{cars.rows / ours.model_rows:.1f}x", f"{theirs / spent:.1f}x")
 
 
 def remembering(model, text):
@@ -196,8 +196,8 @@ def files(options):
                 "ours": lambda _, path=path: Trie.load(path),
                 "orjson alone": lambda _, path=path: orjson.loads(path.read_bytes()),
             }
-            versus(f"Saving {len(trie):,} nodes", race(saving), "0.33x")
-            versus(f"Loading {len(trie):,} nodes", race(loading), "0.33x")
+            versus(f"Saving {len(trie):,} nodes", race(saving))
+            versus(f"Loading {len(trie):,} nodes", race(loading))
             versus(f"Merging {len(trie):,} nodes", {"ours": seconds(Trie.load(path).merge, trie)})
             plot = lambda _, t=trie, o=other: plot_trie(t).savefig(o, format="png")  # noqa: E731
             versus(f"Plotting {len(trie):,} nodes", race({"ours": plot}, 3))

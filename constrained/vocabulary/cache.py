@@ -25,7 +25,7 @@ from constrained.vocabulary.memory import ENTRY_BYTES, Memory
 from constrained.vocabulary.meters import Atoms, LongestMeter, Meter, TokenMeter
 from constrained.vocabulary.specials import SpecialTokens
 from constrained.vocabulary.suffixes import Suffixes, SuffixSets
-from constrained.vocabulary.token_trie import TokenTrie
+from constrained.vocabulary.token_trie import Skipped, TokenTrie
 
 MANY_SUFFIXES = 2000
 STATE_BYTES = 6000  # of a scanner's state, with its moves
@@ -111,7 +111,7 @@ class VocabularyCache:
             elif measure is None:
                 scan = self.scan(suffixes, start, self.in_bytes)
             else:
-                scan = self._gather(suffixes, start, self._walk(suffixes, start), measure)
+                scan = self._gather(suffixes, start, measure)
             self._scans[key] = scan
             self.memory.used += ENTRY_BYTES * (1 + len(scan.inside))
         return scan
@@ -184,7 +184,7 @@ class VocabularyCache:
 
     def tokens_by_state(self, scanner: Scanner) -> Iterator[tuple[Scanner, Ints]]:
         """Each state that whole tokens lead to, with those tokens."""
-        for state, nodes in self._walk(self.suffixes.whole, scanner):
+        for state, nodes in self._walk(self.suffixes.whole, scanner, None):
             if len(ranks := self._trie.ranks(nodes)):
                 yield state, self._trie.order[ranks]
 
@@ -192,29 +192,28 @@ class VocabularyCache:
         moves, by_byte = scanner.moves, suffixes.by_byte
         return [(by_byte[byte], moves[byte]) for byte in moves.keys() & by_byte.keys()]
 
-    def _walk(self, suffixes: Suffixes, scanner: Scanner) -> Iterable[tuple[Scanner, Nodes]]:
+    def _walk(
+        self, suffixes: Suffixes, scanner: Scanner, skipped: Skipped | None
+    ) -> Iterable[tuple[Scanner, Nodes]]:
         reached: dict[Scanner, list[Nodes]] = {}
-        for state, nodes in self._trie.walk(self._starts(suffixes, scanner)):
+        for state, nodes in self._trie.walk(self._starts(suffixes, scanner), skipped):
             reached.setdefault(state, []).append(nodes)
         self.memory.used += STATE_BYTES // 8 * len(reached)
         return [
             (state, joined(parts) if parts[1:] else parts[0]) for state, parts in reached.items()
         ]
 
-    def _gather(
-        self,
-        suffixes: Suffixes,
-        start: Scanner,
-        visits: Iterable[tuple[Scanner, Nodes]],
-        measure: Measure,
-    ) -> Scan:
+    def _gather(self, suffixes: Suffixes, start: Scanner, measure: Measure) -> Scan:
         trie, inside = self._trie, _Inside(measure is self.in_tokens)
         ended: dict[Boundary, list[Nodes]] = {}
-        for state, nodes in visits:
+        skipped = None if inside.is_tight else Skipped()
+        for state, nodes in self._walk(suffixes, start, skipped):
             if len(ranks := trie.ranks(nodes)):
                 inside.add(measure(state), trie.ids(ranks))
             for boundary in state.ends:
                 ended.setdefault(boundary, []).append(nodes)
+        for state, roots in skipped or ():
+            inside.add(measure(state), trie.ids(trie.ranks_below(roots)))
         return self._finish(suffixes, start, inside, ended, measure)
 
     def _finish(

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 
 from constrained.arrays import FEW, Array, Ints, Nodes, as_list, distinct, grouped, ranges
 from constrained.errors import GrammarError
 from constrained.grammar.scanner import MAX_STATES, Scanner
+from constrained.lazy import lazy
+from constrained.vocabulary.loops import KIND_BITS, NOT_TEXT, looping_kinds
 
 WIDE = 16  # bytes that a state reads, from which on it counts as reading a class
 
 Visits = Iterator[tuple[Scanner, Nodes]]
+Skipped = list[tuple[Scanner, Ints]]
 
 
 class TokenTrie:
@@ -48,6 +51,8 @@ class TokenTrie:
         self.own: Ints = own  # how many of them end there; two tokens can have the same bytes
         self.fanout: Ints = np.bincount(parent[1:], minlength=size)
         self.first: Ints = np.append(1, 1 + self.fanout.cumsum())
+        self._level_starts = np.cumsum([len(level[0]) for level in levels]).tolist()
+        self._parent, self._texts = parent, texts
         self._label, self._first = self.label.tobytes(), self.first.data
         self._low, self._high, self._own, self._order = (
             low.data,
@@ -55,6 +60,23 @@ class TokenTrie:
             own.data,
             self.order.data,
         )
+
+    @lazy
+    def _kinds_below(self) -> Array:
+        """For each node, the kinds of all bytes after it."""
+        is_text = [t.isascii() or t.decode(errors="ignore").encode() == t for t in self._texts]
+        is_broken = (self.own > 0) & ~np.append(is_text, True)[self.low]
+        own = KIND_BITS[self.label] | NOT_TEXT * is_broken
+        below = np.zeros(len(own), np.uint64)
+        for start, stop in reversed(list(pairwise(self._level_starts))):
+            level = slice(start, stop)
+            np.bitwise_or.at(below, self._parent[level], own[level] | below[level])
+        return below
+
+    def ranks_below(self, nodes: Ints) -> Ints:
+        """The ranks of the tokens that go on past some nodes."""
+        starts = self.low[nodes] + self.own[nodes]
+        return ranges(starts, self.high[nodes] - starts)
 
     def children(self, nodes: Nodes) -> Nodes:
         if isinstance(nodes, np.ndarray):
@@ -113,14 +135,16 @@ class TokenTrie:
         """-1 if there is none."""
         return self._label.find(byte, self._first[node], self._first[node + 1])
 
-    def walk(self, starts: list[tuple[Nodes, Scanner]]) -> Visits:
+    def walk(self, starts: list[tuple[Nodes, Scanner]], skipped: Skipped | None) -> Visits:
         """From nodes paired with states, all nodes that the states can read on to, by state.
+
+        With `skipped`, a node below which the state cannot change is noted there and not entered.
 
         A keyword meets a handful of nodes and a string meets them all, so the walk starts in
         Python and moves to numpy if it turns out to be wide.
         """
         if sum([len(nodes) for nodes, _ in starts]) > FEW:
-            yield from self._walk_levels(starts)
+            yield from self._walk_levels(starts, skipped)
             return
         label, first = self._label, self._first
         queue = [(node, state) for nodes, state in starts for node in as_list(nodes)]
@@ -130,7 +154,7 @@ class TokenTrie:
                 waiting: dict[Scanner, list[int]] = {}
                 for other, its_state in queue[done:]:
                     waiting.setdefault(its_state, []).append(other)
-                yield from self._walk_levels([(n, s) for s, n in waiting.items()])
+                yield from self._walk_levels([(n, s) for s, n in waiting.items()], skipped)
                 break
             reached.setdefault(state, []).append(node)
             low, high = first[node], first[node + 1]
@@ -145,8 +169,8 @@ class TokenTrie:
                 queue += [(c, moves[label[c]]) for c in range(low, high) if label[c] in moves]
         yield from reached.items()
 
-    def _walk_levels(self, starts: list[tuple[Nodes, Scanner]]) -> Visits:
-        table, nodes, states, _ = self._levels(starts, is_counting=False)
+    def _walk_levels(self, starts: list[tuple[Nodes, Scanner]], skipped: Skipped | None) -> Visits:
+        table, nodes, states, _ = self._levels(starts, skipped, is_counting=False)
         return ((table.states[number], group) for number, group in grouped(states, nodes))
 
     def walk_counting(
@@ -154,12 +178,12 @@ class TokenTrie:
     ) -> Iterator[tuple[Scanner, Ints, Array]]:
         """As `walk`, with the count of the characters read up to each node."""
         if starts:
-            table, nodes, states, counts = self._levels(starts, is_counting=True)
+            table, nodes, states, counts = self._levels(starts, None, is_counting=True)
             for number, places in grouped(states, np.arange(len(nodes))):
                 yield table.states[number], nodes[places], counts[places]
 
     def _levels(
-        self, starts: list[tuple[Nodes, Scanner]], *, is_counting: bool
+        self, starts: list[tuple[Nodes, Scanner]], skipped: Skipped | None, *, is_counting: bool
     ) -> tuple[_MoveTable, Ints, Array, Array]:
         table = _MoveTable()
         nodes = np.concatenate([nodes for nodes, _ in starts])
@@ -171,6 +195,11 @@ class TokenTrie:
             all_states.append(states)
             moves = table.covering(states)
             fanout = self.fanout[nodes]
+            if skipped is not None and table.has_loops:
+                stays = (self._kinds_below[nodes] & table.changing[states] == 0) & (fanout > 0)
+                for number, group in grouped(states[stays], nodes[stays]):
+                    skipped.append((table.states[number], group))
+                fanout[stays] = 0
             if is_counting:
                 ticks = np.array([state.ends_character for state in table.states])
                 all_counts.append(counts := counts + ticks[states])
@@ -232,6 +261,8 @@ class _MoveTable:
         self._numbers: dict[Scanner, int] = {}
         self._unfilled: set[int] = set()
         self._rows = np.zeros((16, 256), np.intp)
+        self.changing = np.zeros(16, np.uint64)  # by state, the kinds of byte that do not loop
+        self.has_loops = False
 
     def number(self, state: Scanner) -> int:
         if state not in self._numbers:
@@ -245,9 +276,13 @@ class _MoveTable:
             raise GrammarError(f"one token can lead a terminal to over {MAX_STATES:,} states")
         if len(self.states) > len(self._rows):
             self._rows = np.pad(self._rows, ((0, len(self.states)), (0, 0)))
+            self.changing = np.pad(self.changing, (0, len(self.states)))
         if self._unfilled:
             for number in self._unfilled.intersection(np.bincount(numbers).nonzero()[0].tolist()):
                 self._unfilled.remove(number)
+                loops = looping_kinds(self.states[number])
+                self.changing[number] = (1 << 64) - 1 - loops
+                self.has_loops |= loops > 0
                 for target, group in self.states[number].fan.items():
                     self._rows[number, np.frombuffer(group, np.uint8)] = self.number(target)
         return self._rows
