@@ -6,7 +6,18 @@ from argparse import ArgumentParser
 from importlib import import_module
 from pathlib import Path
 
-SUITES = "masks", "schemas", "grammars", "public", "engine", "tries", "blocks", "scenes", "everyday"
+SUITES = (
+    "masks",
+    "schemas",
+    "grammars",
+    "public",
+    "engine",
+    "tries",
+    "blocks",
+    "scenes",
+    "pages",
+    "everyday",
+)
 
 parser = ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")

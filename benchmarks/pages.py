@@ -1,10 +1,20 @@
 """Pages of our own, drawn from a seed, with the true place of each element."""
 
 import random
+from collections import defaultdict
+from functools import partial
+from statistics import mean
 from textwrap import wrap
+from time import perf_counter
 
 from PIL import Image, ImageDraw, ImageFont
 
+from benchmarks.harness import duration, heading, row
+from constrained import box_grammar, generate, load_model, parse_boxes
+from constrained.boxes.geometry import overlap
+
+DOCLING, PROMPT = "ibm-granite/granite-docling-258M", "Convert this page to docling."
+TIMED = 2  # pages that are always decoded both ways
 WIDTH, HEIGHT, MARGIN = 850, 1100, 90
 TITLES = "Harbour Survey", "Orchard Report", "Bridge Inspection", "River Notes", "Library Review"
 HEADINGS = "Method", "Results", "Costs", "Weather", "Next steps", "Background", "Open questions"
@@ -71,3 +81,42 @@ class Page:
             self._pen.rectangle(bar, "steelblue")
         self._add("picture", (left, top, left + 440, top + 200), gap=12)
         self._write("caption", f"Figure 1: {self._sentence()}", 15, indent=110)
+
+
+def matched(found, page):
+    """How many of a page's elements have a box of their own, at an IoU of 0.5."""
+    left = [box for _, box, _ in page.elements]
+    for box in found.xyxy.tolist():
+        best = max(left, key=partial(overlap, box), default=None)
+        if best and overlap(box, best) >= 0.5:
+            left.remove(best)
+    return len(page.elements) - len(left)
+
+
+def pages(options):
+    """granite-docling-258M on 20 pages, greedy"""
+    heading("Decoding", "Invalid answers", "Runaways", "F1 at IoU 0.5", "Time a page")
+    model, grammar = load_model(DOCLING), box_grammar("doctags", kinds=["box"])
+    pages, answers, times = [Page(seed) for seed in range(20)], defaultdict(list), defaultdict(list)
+    for page in pages:
+        for rules in grammar, None:
+            # Where the grammar overruled nothing, the free answer is the same.
+            if rules or len(times[None]) < TIMED or answers[grammar][-1].overruled:
+                start = perf_counter()
+                [result] = generate(model, [PROMPT], rules, images=[page.image], max_tokens=700)
+                times[rules].append(perf_counter() - start)
+            answers[rules].append(result)
+    for name, rules in ("Free", None), ("Under the grammar", grammar):
+        found = [parse_boxes(result, "doctags", size=(WIDTH, HEIGHT)) for result in answers[rules]]
+        hits, total = sum(map(matched, found, pages)), sum(map(len, found))
+        row(
+            name,
+            sum(not grammar.accepts(result.text) for result in answers[rules]),
+            sum(result.finish_reason != "stop" for result in answers[rules]),
+            f"{2 * hits / (total + sum(len(page.elements) for page in pages)):.3f}",
+            duration(mean(times[rules][:TIMED])),
+        )
+    print(f"\nIt overruled the model on {sum(bool(r.overruled) for r in answers[grammar])} pages.")
+
+
+MEASURES = (pages,)
