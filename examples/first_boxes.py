@@ -1,4 +1,4 @@
-"""Find the elements of a page, with a model that is small enough for a CPU and trained to locate."""
+"""Find the elements of a page, with a model that is trained to locate and fits a CPU."""
 
 from pathlib import Path
 

@@ -248,3 +248,21 @@ def test_hard_patterns_work(pattern, good, bad, smol_tokenizer, smol_vocabulary)
     automaton = Automaton(Grammar.from_regex(pattern), smol_vocabulary)
     assert takes(automaton, smol_tokenizer.encode(good))
     assert not takes(automaton, smol_tokenizer.encode(bad))
+
+
+@pytest.mark.parametrize(
+    "text", [r'/[ab ]{1,26}\b/ "."', r"/[ab]{1,26}/ /(?<!a)b/", r"/[ab ]{1,26}/ /\b\./"]
+)
+def test_a_long_count_beside_a_lookaround_loses_no_sentence(text):
+    grammar, words = (
+        Grammar(f"start: {text}"),
+        vocabulary_of(["a", "b", " ", ".", "ab", "a ", "b."]),
+    )
+    automaton, rng = Automaton(grammar, words), random.Random(0)
+    for length in [*range(1, 31)] * 6:
+        tokens = [
+            *rng.choices([0, 1, 1, 4, *[2, 5] * (" ]" in text)], k=length),
+            rng.choice([1, 3, 6]),
+        ]
+        assert takes(automaton, tokens) == grammar.accepts(words.decode(tokens))
+    assert all(grammar.accepts(walk(automaton, rng, budget)) for budget in range(4, 40))

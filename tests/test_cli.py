@@ -355,3 +355,13 @@ def test_a_released_job_resumes(run, photos, request, monkeypatch):
 def test_several_pages_are_never_one_picture(run, photos, name):
     picture(0).save(name, save_all=True, append_images=[picture(99)])
     assert "2 pages" in run("detect --model m", name, status=1)
+
+
+def test_check_takes_a_schema_and_the_grammars_options(run):
+    Path("s.json").write_text('{"items": {"type": "integer"}}')
+    assert "valid" in run("check s.json --compact [1,2]")
+    assert "column 4" in run("check s.json --compact", "[1, 2]", status=1)
+    assert "takes no compact" in run("check json --compact", status=2)
+    Path("g.lark").write_text("start: /1|12/")
+    assert "valid" in run("check g.lark 12 --dialect llguidance")
+    assert "column 2" in run("check g.lark 12", status=1)

@@ -68,6 +68,7 @@ SCHEMAS = [
         "items": [{"type": "integer", "maximum": 2, "exclusiveMaximum": True}],
         "additionalItems": {"type": "null"},
     },
+    {"type": "integer", "multipleOf": 86400, "minimum": 1},
     *({"type": "string", "format": name} for name in FORMATS.split()),
 ]
 SCALARS = [None, True, 0, 1, 2, 6, 10, -9, 0.25, 1.5, "", "a", "ab", "bc", "$a1", "é金x"]
@@ -182,6 +183,9 @@ def deep(levels):
         ({"$dynamicRef": "#a"}, r"\$dynamicRef at #"),
         ({"pattern": r"(a)\1"}, "pattern at #"),
         ({"minLength": "3"}, "minLength at #"),
+        ({"minLength": 10**6}, "minLength at # is over"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({"$ref": "http://[x#a"}, "points outside"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "no JSON value"),
         ({"type": "object", "required": ["a"], "properties": {"a": {"$ref": "#"}}}, "no JSON"),
         ("{", "JSON"),

@@ -166,6 +166,12 @@ class LazyDfa:
 
     def _find_transition(self, position: Position, token: int) -> Transition:
         before, data, reader = position.readings, self.vocabulary.tokens[token], self.reader
+        if data and len(before) == 1 and not self.grammar.takes_ids:  # most stay in their terminal
+            [(scanner, column, name)] = before
+            state, offset = scanner.run(data, 0, len(data))
+            if offset == len(data) and name not in self.parts.names:
+                is_same = state is scanner and position.arrival
+                return is_same or self._arrival([(state, column, name)])
         if data:
             after, offset = reader.read(before, data)
             after = after if offset == len(data) else {}
@@ -178,6 +184,9 @@ class LazyDfa:
             after, data = reader.read_special(before, token), self.vocabulary.spelling(token)
         if self.parts.names and any(after.values()):
             return Transition.of(self._paths(after, data), position, self.parts)
+        return self._arrival(after)
+
+    def _arrival(self, after: Iterable[Reading]) -> Transition:
         if not (readings := list(map(self._settled, filter(self._builder.is_alive, after)))):
             return REJECTED
         target = self._position(readings)

@@ -145,7 +145,8 @@ class MaskBuilder:
         column: Column,
         name: Symbol,
     ) -> None:
-        inside, beyond = self._cache.split(suffixes, scanner)
+        cache = self._cache
+        inside, beyond = cache.splits.get((suffixes, scanner)) or cache.split(suffixes, scanner)
         pieces += inside
         if beyond:
             column = self._parser.after(column, name)

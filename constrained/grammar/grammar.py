@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from hashlib import sha256
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -104,11 +104,10 @@ class Grammar:
         text, suffix = read_text(path), str(path).lower().rpartition(".")[2]
         reader: Any = {"gbnf": cls.from_gbnf, "ebnf": cls.from_gbnf, "json": cls.from_json_schema}
         try:
-            if suffix not in reader:
-                return Grammar(text, path=str(path), **options)
-            if unused := options.keys() - reader[suffix].__kwdefaults__.keys():
+            taken = reader.get(suffix, Grammar.__init__).__kwdefaults__
+            if unused := options.keys() - taken.keys():
                 raise GrammarError(f"such a file takes no {min(unused)}")
-            grammar: Grammar = reader[suffix](text, **options)
+            grammar: Grammar = reader.get(suffix, partial(Grammar, path=str(path)))(text, **options)
         except GrammarError as error:
             raise GrammarError(f"{path}: {error}") from None
         return grammar

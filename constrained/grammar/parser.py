@@ -117,13 +117,19 @@ class Parser:
         return self._interned(items, next((c.outermost for c in columns if c.outermost), None))
 
     def _interned(self, items: Collection[Item], outermost: Continuation | None) -> Column:
-        is_lone = len(items) == 1
-        key = tuple(items) if is_lone else frozenset(items), outermost
+        if len(items) == 1 and not outermost:
+            return self._lone(*items)
+        key = frozenset(items), outermost
         column = self._columns.get(key)
         if column is None:
-            is_plain = is_lone and not next(iter(items))[0].calls
-            prediction = None if is_plain else self._prediction(items)
-            column = self._columns[key] = Column(key[0], outermost, prediction)
+            column = self._columns[key] = Column(key[0], outermost, self._prediction(items))
+        return column
+
+    def _lone(self, item: Item) -> Column:
+        column = self._columns.get(item)
+        if column is None:
+            prediction = self._prediction((item,)) if item[0].calls else None
+            column = self._columns[item] = Column((item,), None, prediction)
         return column
 
     def after(self, column: Column, terminal: Symbol) -> Column:
@@ -141,7 +147,7 @@ class Parser:
             else:
                 ((dot, continuation),) = column.items
                 item = dot.terminals[terminal], continuation
-                result = self.column([item]) if item[0].is_final else self._interned((item,), None)
+                result = self.column([item]) if item[0].is_final else self._lone(item)
             self._after[column, terminal] = result
         return result
 

@@ -55,10 +55,7 @@ class Reader:
                     waiting.setdefault(end, {})[state, column, name] = mark
                 for boundary in scanner.ends:
                     here = after(column, name)
-                    starts = self._starts.get((here.key, boundary, byte))
-                    if starts is None:
-                        starts = self._find_starts(here, boundary, byte)
-                    for begun, first in starts:
+                    for begun, first in self._starting(here, boundary, byte):
                         state, end = _run(first, data, offset, stop)
                         is_marked = parts and (begun in parts or name in parts)
                         waiting.setdefault(end, {}).setdefault(
@@ -102,12 +99,16 @@ class Reader:
         names = (*column.expected, *self._ignored) if column.takes_ignored else column.expected
         return [(name, self._begin(name, boundary)) for name in names]
 
-    def _find_starts(
+    def _starting(
         self, column: Column, boundary: Boundary, byte: int
     ) -> list[tuple[Symbol, Scanner]]:
-        openings = self.openings(column, boundary)
-        starts = [opening for opening in openings if byte in opening[1].first_bytes]
-        self._starts[column.key, boundary, byte] = starts
+        """The openings that read a byte. They are kept only where there are many to try."""
+        is_few = len(column.expected) + len(self._ignored) <= FEW_READINGS
+        starts = None if is_few else self._starts.get((column.key, boundary, byte))
+        if starts is None:
+            starts = [way for way in self.openings(column, boundary) if byte in way[1].first_bytes]
+            if not is_few:
+                self._starts[column.key, boundary, byte] = starts
         return starts
 
     def is_complete(self, reading: Reading) -> bool:

@@ -22,7 +22,7 @@ from constrained.vocabulary.equations import Equations, Exits, group_key, lower,
 from constrained.vocabulary.mask import FEW
 from constrained.vocabulary.masks import Masks, Piece
 from constrained.vocabulary.memory import ENTRY_BYTES, Memory
-from constrained.vocabulary.meters import Atoms, LongestMeter, Meter, TokenMeter
+from constrained.vocabulary.meters import NEAR, Atoms, LongestMeter, Meter, TokenMeter
 from constrained.vocabulary.specials import SpecialTokens
 from constrained.vocabulary.suffixes import Suffixes, SuffixSets
 from constrained.vocabulary.token_trie import Skipped, TokenTrie
@@ -65,7 +65,7 @@ class VocabularyCache:
         self.in_tokens: Measure = Equations(self._count_tokens, "finishing a terminal")
         self._openings: dict[tuple[Terminal, Boundary], Scanner] = {}
         self._scans: dict[tuple[Suffixes, Hashable, Measure | None], Scan] = {}
-        self._splits: dict[tuple[Suffixes, Scanner], Split] = {}
+        self.splits: dict[tuple[Suffixes, Scanner], Split] = {}
         self._shared: dict[Hashable, Any] = {}
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -90,10 +90,10 @@ class VocabularyCache:
             return self._split_words(suffixes, start)
         if type(start) is Except and start.stays_open:
             start = _simplest(start, suffixes)
-        split = self._splits.get((suffixes, start))
+        split = self.splits.get((suffixes, start))
         if split is None:
             inside, beyond = self.scan(suffixes, start, None)
-            split = self._splits[suffixes, start] = tuple([p for _, p in inside]), beyond
+            split = self.splits[suffixes, start] = tuple([p for _, p in inside]), beyond
         return split
 
     def scan(self, suffixes: Suffixes, start: Scanner, measure: Measure | None) -> Scan:
@@ -151,15 +151,22 @@ class VocabularyCache:
         groups = self.shared((suffixes, start.inner), lambda: self._by_count(suffixes, start.inner))
         most = 1 << 60 if start.most is None else start.most
         needs = [g.counts[-1] + (g.state.fewest_characters or 0) for g in groups]
-        if not start.least and most > max(needs, default=0) and measure is not self.in_tokens:
+        is_far = not start.least and most > max(needs, default=0)
+        if is_far and start.is_free and measure is not self.in_tokens:
             return self.scan(suffixes, start.inner, measure)
         inside, ended = _Inside(measure is self.in_tokens), dict[Boundary, list[Nodes]]()
         for state, counts, nodes, node_starts, ids, id_starts in groups:
             enough, below = bisect_left(counts, start.least), bisect_left(counts, most)
             fitting = bisect_right(counts, most - (state.fewest_characters or 0))
             below = max(min(below, fitting), enough)
+            if not state.is_free:  # how it can end depends on the room that is left
+                near = most - NEAR - (state.fewest_characters or 0)
+                below = max(min(below, bisect_left(counts, near)), enough)
             # Counts that are past the least and short of the most all have the same future.
-            runs = [(i, i + 1) for i in range(enough)] + [(enough, below), (below, fitting)]
+            runs = [
+                (enough, below),
+                *((i, i + 1) for i in (*range(enough), *range(below, fitting))),
+            ]
             for first, last in runs:
                 if first < last and (counted := start.past(state, counts[last - 1])):
                     inside.add(measure(counted), ids[id_starts[first] : id_starts[last]])

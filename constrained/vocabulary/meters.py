@@ -14,6 +14,8 @@ from constrained.vocabulary.equations import Equations, Exits, lower
 from constrained.vocabulary.specials import Atomic
 from constrained.vocabulary.token_trie import TokenTrie
 
+NEAR = 12  # characters from a count's limit, within which each count is worked out by itself
+LONGEST_CHARACTER = 4
 _UTF8_BYTES = frozenset(range(0xF5)) - {0xC0, 0xC1}
 _PREFERRED = sorted(range(256), key=lambda byte: not chr(byte).isalnum() or byte > 127)
 _RANK = {byte: rank for rank, byte in enumerate(_PREFERRED)}
@@ -81,23 +83,19 @@ class Meter:
                 return {FREE: cost}
         if isinstance(state, Atomic) and isinstance(state.inner, Counted) and not state.begun:
             return get(state.inner)  # a special token can stand for its text on any way out
+        if isinstance(state, Counted) and not state.is_free and not state.least and state.most:
+            near = (state.inner.fewest_characters or 0) + NEAR
+            if state.most > near:  # or each count would be a state to solve
+                rest, uncounted = LONGEST_CHARACTER * (state.most - near), get(state.inner)
+                return {
+                    end: cost if end in uncounted else cost + rest  # some end only at the limit
+                    for end, cost in get(Counted.of(state.inner, 0, near)).items()
+                }
         best: Exits = dict.fromkeys(state.ends, 0)
-        if isinstance(state, Counted) and not state.is_free and not state.least:
-            # Only the shortest ways out are tried, or each count would be a state to solve.
-            nearest = state.inner.fewest_characters
-            if state.most != nearest:
-                return self._soonest(state.inner, nearest or 0, get)
         for target, cost in self._steps(state):
             lower(best, get(target), cost)
         for target in set(state.specials.values()):
             lower(best, get(target), 1)
-        return best
-
-    def _soonest(self, inner: Scanner, characters: int, get: Callable[[Scanner], Exits]) -> Exits:
-        best: Exits = dict.fromkeys(inner.ends, 0)
-        for target, cost in Meter._steps(self, inner) if characters else ():
-            if (rest := target.fewest_characters) == characters - target.ends_character:
-                lower(best, get(Counted.of(target, 0, rest + 1)), cost)
         return best
 
     def _direct(self, state: Scanner, distance: int) -> int | None:

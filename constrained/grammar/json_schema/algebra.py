@@ -156,6 +156,8 @@ class Algebra:
         return shapes
 
     def _ways_to_fail(self, schema: Subschema, raw: dict[str, Any]) -> Iterator[list[Shape]]:
+        if "dependencies" in raw and (self._document.draft or 0) >= 2019:
+            raise schema.error("dependencies", "is gone from this draft: use dependentRequired")
         yield list(keywords.forbidden(self._document, schema, raw))
         if "$ref" in raw:
             yield self._of(self._document.resolve(schema).negated)

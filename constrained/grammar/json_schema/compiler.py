@@ -81,8 +81,8 @@ class JsonSchema:
         except RecursionError:
             raise GrammarError("the schema nests too deeply") from None
         if not values.root.is_possible:
-            cause = f" that can be written under {values.narrowed}" if values.narrowed else ""
-            raise GrammarError(f"no JSON value{cause} satisfies the schema")
+            cause = values.narrowed and f"{values.narrowed} is not supported here"
+            raise GrammarError(cause or "no JSON value satisfies the schema")
         self.rule = Rule()
         self.rule.start = _ValueDot(_Writer(_punctuation(whitespace)), [(values.root, _END)])
 

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote, urldefrag, urljoin
+from urllib.parse import unquote, urljoin
 
 from constrained.errors import GrammarError, point_at
 from constrained.lazy import lazy
@@ -98,7 +98,7 @@ class Document:
             starts = [*filter(self._has_address, _ancestors(source)), self.root]
             pointer = reference[1:]
         else:
-            address, pointer = urldefrag(_join(self._base(source), reference))
+            address, _, pointer = _join(self._base(source), reference).partition("#")
             if pointer and not pointer.startswith("/"):
                 address, pointer = f"{address}#{pointer}", ""
             starts = [self._by_address[address]] if address in self._by_address else []
@@ -136,7 +136,7 @@ class Document:
         base = ""
         for outer in reversed([*_ancestors(place)]):
             base = _join(base, self._own_id(outer)) if self._has_address(outer) else base
-        return urldefrag(base)[0]
+        return base.partition("#")[0]
 
     @lazy
     def _by_address(self) -> dict[str, Subschema]:
@@ -146,7 +146,7 @@ class Document:
             anchors = [
                 raw.get("$anchor"),
                 raw.get("$dynamicAnchor"),
-                urldefrag(self._own_id(place))[1],
+                self._own_id(place).partition("#")[2],
             ]
             for anchor in filter(None, anchors):
                 found.setdefault(f"{self._base(place)}#{anchor}", place)
@@ -172,7 +172,7 @@ def _join(base: str, reference: str) -> str:
     """`urljoin` knows only some schemes, and a URN's fragment is relative too."""
     try:
         return (
-            urldefrag(base)[0] + reference
+            base.partition("#")[0] + reference
             if reference.startswith("#")
             else urljoin(base, reference)
         )

@@ -33,6 +33,7 @@ ARRAY = frozenset(
 )
 OBJECT = frozenset({"properties", "required", "additionalProperties", "patternProperties"})
 OBJECT |= {"minProperties", "maxProperties", "propertyNames", "unevaluatedProperties"}
+MAX_MIN_LENGTH = 10_000  # each character on the way to it is a state
 _KINDS: dict[type, str] = {dict: "an object", list: "an array", str: "a string"}
 
 
@@ -183,7 +184,9 @@ def _string(schema: Subschema, raw: dict[str, Any]) -> String:
     if type(format := raw.get("format")) is str and format in FORMATS:
         patterns.append(Pattern(FORMATS[format], FORMATS[format]))
         most = min([n for n in (most, LONGEST.get(format)) if n is not None], default=None)
-    return String(_size(schema, raw, "minLength") or 0, most, tuple(patterns))
+    if (least := _size(schema, raw, "minLength") or 0) > MAX_MIN_LENGTH:
+        raise schema.error("minLength", f"is over the limit of {MAX_MIN_LENGTH:,}")
+    return String(least, most, tuple(patterns))
 
 
 def _array(document: Document, schema: Subschema, raw: dict[str, Any]) -> Array:

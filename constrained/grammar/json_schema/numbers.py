@@ -65,6 +65,11 @@ class _Digits(Scanner):
         self._above, self._below, self._rest = above, below, rest
         if count and self._is_valid():
             self.ends = (FREE,)
+        if (
+            limits.is_integer and rest and not limits.places
+        ):  # the digits that it takes to reach a multiple
+            while -rest * 10**self.at_least % limits.step >= 10**self.at_least:
+                self.at_least += 1
 
     def __str__(self) -> str:
         return "a number"

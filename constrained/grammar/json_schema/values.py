@@ -220,9 +220,7 @@ class Values:
             names = [s for s in self._algebra.shapes(shape.names) if isinstance(s, String)]
             keys += [key for name in names for key in name.only or () if key not in keys]
         if shape.least > len(shape.required) + 1:
-            self.narrowed = (
-                self.narrowed or "minProperties, with keys that the schema does not name"
-            )
+            self.narrowed = self.narrowed or "minProperties over several keys that have no name"
         members = {}
         for key in keys:
             is_allowed = not shape.names or any(name.holds(key) for name in names)
