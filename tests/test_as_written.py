@@ -266,3 +266,15 @@ def test_a_long_count_beside_a_lookaround_loses_no_sentence(text):
         ]
         assert takes(automaton, tokens) == grammar.accepts(words.decode(tokens))
     assert all(grammar.accepts(walk(automaton, rng, budget)) for budget in range(4, 40))
+
+
+@pytest.mark.parametrize(
+    ("schema", "least"),
+    [
+        ({"type": "string", "minLength": 20}, 8),
+        ({"type": "object", "properties": {"a": {"type": "object"}}, "required": ["a"]}, 8),
+    ],
+)
+def test_the_least_budget_uses_long_tokens(schema, least):
+    words = vocabulary_of([*BYTES, "aaaa", "}}"])
+    assert Automaton(Grammar.from_json_schema(schema), words).least_budget() == least

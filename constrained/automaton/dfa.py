@@ -34,7 +34,8 @@ from constrained.vocabulary.memory import ENTRY_BYTES
 from constrained.vocabulary.specials import Thinking
 from constrained.vocabulary.vocabulary import Vocabulary
 
-SMALL_GRAMMAR = 300  # edges, up to which tokens that span terminals are counted on every way
+# In a grammar with more edges, a budget tries tokens that span terminals only on short finishes.
+SMALL_GRAMMAR = 300
 Group = tuple[Trail, int, Iterable[Piece]]  # tokens, with the budget that they need
 _UNGUARDED, _ENDED = Parts(), Between.of((FREE,))
 _new = tuple.__new__

@@ -3,8 +3,8 @@
 A scan gives the tokens that end in the current terminal. What is left of the others is scanned by
 each terminal that can come next, and so on until nothing is left.
 
-In a grammar with many rules the work is split where a rule ends. What suffixes do inside one rule
-is found with the stack below left UNKNOWN, and so serves at every depth.
+Except in a JSON Schema, whose rules are made lazily, the work is split where a rule ends. What
+suffixes do inside one rule is found with the stack below left UNKNOWN, and serves at every depth.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
+from constrained.arrays import FEW
 from constrained.automaton.costs import CompletionCosts
 from constrained.automaton.guard import Parts
 from constrained.errors import GrammarError
@@ -30,6 +31,7 @@ from constrained.vocabulary.memory import ENTRY_BYTES
 from constrained.vocabulary.suffixes import Suffixes
 
 MANY_PIECES = 8
+DEEP = 12  # searches inside one another, from which on suffixes are taken one by one
 MAX_WORK = 2_500_000  # of one step, in parser items; about a second
 SEARCH_WORK = 40  # items that take as long as one search
 
@@ -130,7 +132,7 @@ class MaskBuilder:
         return any(self.costs.column(after, end) for end in exits)
 
     def pieces_after(self, readings: Iterable[Reading], limit: int) -> list[Piece]:
-        """The search if it `is_plain`: with no cost, guard or ignored text to keep track of."""
+        """The short search, for a schema with no costs or guard. `tokens_after` is the general."""
         pieces: list[Piece] = []
         for scanner, column, name in readings:
             self._collect(pieces, self._cache.suffixes.whole, scanner, column, name)
@@ -273,7 +275,9 @@ class MaskBuilder:
                 stack.pop()
             else:
                 if not (result := known.get(needed)):
-                    stack.append((needed, self._search(needed)))
+                    is_deep = len(stack) > DEEP and 1 < len(needed[1].nodes) <= FEW
+                    search = self._search_each(needed) if is_deep else self._search(needed)
+                    stack.append((needed, search))
         return known[root]
 
     def _search(self, place: Place) -> Generator[Place, Found, Found]:
@@ -281,6 +285,13 @@ class MaskBuilder:
         items = place[2].items
         is_lone = len(items) == 1 and next(iter(items))[1] in (UNKNOWN, END_OF_TEXT)
         return self._search_rule(place) if is_lone else self._search_items(place)
+
+    def _search_each(self, place: Place) -> Generator[Place, Found, Found]:
+        """Long tokens such as ------ split in many ways: they have more subsets than suffixes."""
+        (boundary, suffixes, column), found = place, Found(self._is_tight)
+        for one in self._cache.suffixes.each(suffixes):
+            found.include((), (yield boundary, one, column))
+        return self._compacted(found)
 
     def _search_rule(self, place: Place) -> Generator[Place, Found, Found]:
         found, todo = Found(self._is_tight), Todo()

@@ -53,8 +53,9 @@ class Prediction:
 
 
 class Column:
-    """The items between two terminals. If the outermost rule can end, what follows that.
+    """The items, each a dot and its continuation, between two terminals.
 
+    `outermost` is END_OF_TEXT or UNKNOWN if the outermost rule can end here, and else None.
     The keys of `expected` are the terminals that can come next. Columns with one `key` expect
     the same.
     """

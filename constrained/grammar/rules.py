@@ -45,7 +45,7 @@ def symbols(expression: Expression) -> Iterator[str]:
 
 
 class Dot:
-    """A place in a rule. A rule that can be empty is optional in its callers, so no call is."""
+    """A place in a rule. No call matches empty text: where a rule can, its callers skip it."""
 
     terminals: dict[Symbol, Dot]
     calls: dict[Rule, Dot]

@@ -22,7 +22,8 @@ _states: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 class Scanner:
     """A state partway through a terminal. Equal states are one object, made with `of`."""
 
-    ends: tuple[Boundary, ...] = ()  # the ways in which the terminal can end here
+    # Empty if it cannot end here. Else what each ending demands of the next text: FREE is nothing.
+    ends: tuple[Boundary, ...] = ()
     specials: Mapping[int, Scanner] = {}  # moves by a token's id, whatever its bytes
     is_free = False  # no way to end leaves a demand on the text after it
     distance: int | None = None  # bytes to the nearest end, if it `is_free` and that is known

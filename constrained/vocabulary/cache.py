@@ -25,7 +25,7 @@ from constrained.vocabulary.memory import ENTRY_BYTES, Memory
 from constrained.vocabulary.meters import NEAR, Atoms, LongestMeter, Meter, TokenMeter
 from constrained.vocabulary.specials import SpecialTokens
 from constrained.vocabulary.suffixes import Suffixes, SuffixSets
-from constrained.vocabulary.token_trie import Skipped, TokenTrie
+from constrained.vocabulary.token_trie import WIDE, Skipped, TokenTrie
 
 MANY_SUFFIXES = 2000
 STATE_BYTES = 6000  # of a scanner's state, with its moves
@@ -35,7 +35,10 @@ Split = tuple[tuple[Piece, ...], Sequence[tuple[Boundary, Suffixes]]]
 
 
 class Scan(NamedTuple):
-    """`inside` has the tokens that end in a terminal, by the cost of finishing it from there."""
+    """`inside` has the tokens that run out within a terminal, by the cost of each way to end it.
+
+    `beyond` has the suffixes of those that outlast it. A tight scan counts tokens, and not bytes.
+    """
 
     inside: list[tuple[Exits, Piece]]
     beyond: list[tuple[Boundary, Suffixes]]
@@ -263,7 +266,8 @@ class VocabularyCache:
         if best and (state.moves or state.specials):
             for boundary, rest in self._leftovers(state):
                 lower(best, {(boundary, rest): 1})
-            for target in self._trie.sample_targets(state) if state.is_narrow else ():
+            is_short = state.is_free and state.shortest == 2 and len(state.moves) < WIDE  # as {} is
+            for target in self._trie.sample_targets(state) if state.is_narrow or is_short else ():
                 lower(best, get(target), 1)
         return best
 

@@ -17,7 +17,8 @@ from constrained.vocabulary.token_trie import TokenTrie
 NEAR = 12  # characters from a count's limit, within which each count is worked out by itself
 LONGEST_CHARACTER = 4
 _UTF8_BYTES = frozenset(range(0xF5)) - {0xC0, 0xC1}
-_PREFERRED = sorted(range(256), key=lambda byte: not chr(byte).isalnum() or byte > 127)
+# Vocabularies have long runs of a letter, and often none of a digit.
+_PREFERRED = sorted(range(256), key=lambda b: (not bytes([b]).islower(), not bytes([b]).isalnum()))
 _RANK = {byte: rank for rank, byte in enumerate(_PREFERRED)}
 
 

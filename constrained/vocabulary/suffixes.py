@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -47,6 +47,9 @@ class SuffixSets:
             self._memory.used += 2 * ENTRY_BYTES + 3 * len(key[0])
             self._known[key] = Suffixes(self, joined([np.frombuffer(key[0], np.intp)]), has_whole)
         return self._known[key]
+
+    def each(self, suffixes: Suffixes) -> Iterator[Suffixes]:
+        return filter(None, (self.of([node]) for node in as_list(suffixes.nodes)))
 
     def merged(self, group: list[Suffixes]) -> Suffixes:
         if len(group) == 1:
