@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import nbformat
+import numpy as np
 import pytest
 from conftest import SMOLLM
 from nbclient import NotebookClient
@@ -44,10 +45,12 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, scratch):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_demo_finds_a_valid_box(scratch):
-    names = runpy.run_path("examples/first_boxes.py")
-    assert len(names["found"]) > len(constrained.parse_boxes(names["free"])) == 0
-    assert (scratch / "out/house.png").exists()
+def test_the_demo_finds_what_is_on_the_page(scratch):
+    found = runpy.run_path("examples/first_boxes.py")["found"]
+    drawn = [[89, 48, 264, 74], [90, 105, 699, 165], [89, 196, 283, 219], [90, 245, 660, 353]]
+    assert np.abs(found.xyxy - drawn).max() < 10
+    assert (found.labels[-1], found.texts[0], found.problems) == ("otsl", "River Notes", [])
+    assert (scratch / "out/page.png").exists()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

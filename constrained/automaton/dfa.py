@@ -18,7 +18,6 @@ from constrained.automaton.position import (
     Transition,
     ValueTokens,
 )
-from constrained.automaton.token_classes import TokenClass, number_class, text_classes
 from constrained.errors import GrammarError
 from constrained.grammar.grammar import Grammar
 from constrained.grammar.literals import Until
@@ -67,7 +66,6 @@ class LazyDfa:
         grammar, cache = self.grammar, self.vocabulary.cache
         self._cache, self._positions, self._touched = cache, {}, set()
         self._openings: dict[tuple[Symbol, Boundary], Scanner] = {}
-        self._classes: dict[tuple[Position, Mask], list[TokenClass]] = {}
         self._builders: dict[Measure | None, MaskBuilder] = {}
         self.reader = Reader(self._opening, grammar.ignored, self.parts.names)
         # With no dead end to avoid, costs are needed only under a budget.
@@ -348,39 +346,6 @@ class LazyDfa:
 
     def union(self, masks: Iterable[Mask]) -> Mask:
         return self._cache.masks.canonical(masks)
-
-    def token_classes(self, position: Position, allowed: Mask) -> list[TokenClass]:
-        with self.lock:
-            self._begin_step()
-            if (position, allowed) not in self._classes:
-                whole = self.grammar_mask(position)
-                is_whole = allowed is whole
-                found = (
-                    self._all_classes(position) if is_whole else self.token_classes(position, whole)
-                )
-                narrowed = (each.within(allowed, self._cache.masks) for each in found)
-                kept = self._classes[position, allowed] = [c for c in narrowed if len(c.ids)]
-                self._cache.memory.used += sum(ENTRY_BYTES + 2 * c.ids.nbytes for c in kept)
-            return self._classes[position, allowed]
-
-    def _all_classes(self, position: Position) -> list[TokenClass]:
-        masks, whole = self._cache.masks, self.grammar_mask(position)
-        classes = text_classes(position.readings, self.reader, self.parts, self._cache)
-        found = [kept for each in classes if len((kept := each.within(whole, masks)).ids)]
-        is_spelled = any(each.parts & self.parts.numbers for each in found)
-        numbers: dict[tuple[str, Position], dict[int, int]] = {}
-        specials = {*self.vocabulary.special.values(), *self.vocabulary.eos}
-        for token in sorted(filter(whole.__contains__, specials)):
-            if not is_spelled and (known := position.values) and token in known.values:
-                numbers.setdefault((known.part, known.target), {})[token] = known.values[token]
-                continue
-            step = self.transition(position, token)
-            if step.target and step.value is not None and not is_spelled:
-                numbers.setdefault((step.part, step.target), {})[token] = step.value
-            else:
-                touched = frozenset(name for path in step.paths for name, _, _ in path.events)
-                found.append(TokenClass(own := masks.of([token]), own.ids, touched))
-        return found + [number_class(part, values, masks) for (part, _), values in numbers.items()]
 
 
 class _Space(Scanner):

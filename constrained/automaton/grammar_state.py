@@ -23,7 +23,7 @@ from constrained.automaton.position import (
     Transition,
 )
 from constrained.automaton.state import State
-from constrained.automaton.token_classes import TokenClass
+from constrained.automaton.token_classes import TokenClass, token_classes
 from constrained.errors import InputError, TokenRejected
 from constrained.vocabulary.mask import Mask
 from constrained.vocabulary.vocabulary import Vocabulary
@@ -159,7 +159,7 @@ class GrammarState(State):
 
     def token_classes(self) -> list[TokenClass]:
         """The allowed tokens, in groups that each have one future."""
-        return self._dfa.token_classes(self.position, self.mask())
+        return token_classes(self._dfa, self.position, self.mask())
 
     def value_of(self, token: int) -> int | None:
         """A token's value if it is a whole number of the guard's here."""

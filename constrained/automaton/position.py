@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from constrained.automaton.guard import Parts, number
 from constrained.automaton.limits import Choices, Events
@@ -24,6 +24,7 @@ class Position:
     choices: Choices | None = None  # if a guard can forbid some of that
     tight: dict[int, Choices] | None = None  # by the tokens left
     values: ValueTokens | None = None
+    classes: dict[Mask, Any] | None = None  # the token classes within a mask
     is_complete: bool | None = None
     arrival: Transition | None = None  # the one that leads here and tells the guard nothing
 
