@@ -246,3 +246,14 @@ def test_overlapping_terminals_that_nest_do_not_multiply(smol_vocabulary, smol_t
     automaton = Automaton(grammar, smol_vocabulary)
     assert takes(automaton, smol_tokenizer.encode("**a** *b* " * 8))
     assert not grammar.accepts("**a** *b* " * 8 + "*")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['/\\w+/ "!"\n%ignore " "', r'/[^"é\u2019]+/ "\""', r"/.+the.*/", r"/[a-z]+/ /[a-z0-9]+\./"],
+)
+def test_a_wide_mask_on_a_real_vocabulary_is_the_tokens_that_advance(text, smol_vocabulary):
+    """Only a large vocabulary takes the ways that skip whole subtrees."""
+    state = Automaton(Grammar(f"start: {text}"), smol_vocabulary).start()
+    state = after(state, smol_vocabulary.encode("ab"))
+    assert state.allowed().tolist() == advancing(state, len(smol_vocabulary))

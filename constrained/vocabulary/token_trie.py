@@ -195,8 +195,9 @@ class TokenTrie:
             all_states.append(states)
             moves = table.covering(states)
             fanout = self.fanout[nodes]
-            if skipped is not None and table.has_loops:
-                stays = (self._kinds_below[nodes] & table.changing[states] == 0) & (fanout > 0)
+            if skipped is not None and table.loops.any():
+                loops = table.loops[states]  # none inside a character, where no byte has a kind
+                stays = (self._kinds_below[nodes] & ~loops == 0) & (loops > 0) & (fanout > 0)
                 for number, group in grouped(states[stays], nodes[stays]):
                     skipped.append((table.states[number], group))
                 fanout[stays] = 0
@@ -261,8 +262,7 @@ class _MoveTable:
         self._numbers: dict[Scanner, int] = {}
         self._unfilled: set[int] = set()
         self._rows = np.zeros((16, 256), np.intp)
-        self.changing = np.zeros(16, np.uint64)  # by state, the kinds of byte that do not loop
-        self.has_loops = False
+        self.loops = np.zeros(16, np.uint64)  # by state, the kinds of byte that leave it as it is
 
     def number(self, state: Scanner) -> int:
         if state not in self._numbers:
@@ -276,13 +276,11 @@ class _MoveTable:
             raise GrammarError(f"one token can lead a terminal to over {MAX_STATES:,} states")
         if len(self.states) > len(self._rows):
             self._rows = np.pad(self._rows, ((0, len(self.states)), (0, 0)))
-            self.changing = np.pad(self.changing, (0, len(self.states)))
+            self.loops = np.pad(self.loops, (0, len(self.states)))
         if self._unfilled:
             for number in self._unfilled.intersection(np.bincount(numbers).nonzero()[0].tolist()):
                 self._unfilled.remove(number)
-                loops = looping_kinds(self.states[number])
-                self.changing[number] = (1 << 64) - 1 - loops
-                self.has_loops |= loops > 0
+                self.loops[number] = looping_kinds(self.states[number])
                 for target, group in self.states[number].fan.items():
                     self._rows[number, np.frombuffer(group, np.uint8)] = self.number(target)
         return self._rows
