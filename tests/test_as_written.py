@@ -278,3 +278,11 @@ def test_a_long_count_beside_a_lookaround_loses_no_sentence(text):
 def test_the_least_budget_uses_long_tokens(schema, least):
     words = vocabulary_of([*BYTES, "aaaa", "}}"])
     assert Automaton(Grammar.from_json_schema(schema), words).least_budget() == least
+
+
+def test_a_grammar_too_rich_to_count_across_terminals_still_keeps_its_budget(monkeypatch):
+    monkeypatch.setattr("constrained.automaton.costs.SPANNING_WORK", 20)
+    grammar = Grammar('start: "(" start ")" | "(" "(" "x" ")" ")"')
+    automaton, rng = Automaton(grammar, vocabulary_of([*"(x)", "((", "))"])), random.Random(0)
+    assert automaton.least_budget() == 6  # where four tokens would do
+    assert all(grammar.accepts(walk(automaton, rng, budget)) for budget in range(6, 30))

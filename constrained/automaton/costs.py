@@ -5,23 +5,28 @@ A terminal can leave demands on the text after it, so a cost is kept for each wa
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from constrained.grammar.parser import END_OF_TEXT, UNKNOWN, Column, Continuation, Item, Parser
 from constrained.grammar.patterns import FREE, Boundary
 from constrained.grammar.rules import Dot, Rule, Symbol
-from constrained.vocabulary.equations import Equations, Exit, Exits, chain, lower
+from constrained.vocabulary.equations import Equations, Exit, Exits, lower
 
 Below = Callable[[tuple[Continuation, Exit]], Exits]
 Ahead = Callable[[tuple[Dot, Exit]], Exits]
+SPANNING_WORK, EDGE_WORK = 600_000, 10  # in exits compared; some tenths of a second
+
+
+class _TooMuchWork(Exception):
+    pass
 
 
 class CompletionCosts:
     """Costs from places in the rules, given each terminal's.
 
     Where the choice is between `firm` terminals, the dearest counts: a budget must not make it.
-    With a `guide`, a token spans two terminals only on the ways that are cheapest to the guide.
-    That keeps the search small in a large grammar.
+    A token may be counted across two terminals, unless `try_spanning` has ruled that out.
     """
 
     def __init__(
@@ -30,14 +35,30 @@ class CompletionCosts:
         terminal: Callable[[Symbol, Exit], Exits],
         ignored: Collection[str],
         firm: Collection[Symbol],
-        guide: CompletionCosts | None = None,
     ) -> None:
         self._parser, self._terminal, self._ignored, self._firm = parser, terminal, ignored, firm
-        self._guide = guide
+        self._can_span, self._work_left = True, math.inf
+        self._forget()
+
+    def _forget(self) -> None:
         self._dot = Equations(self._to_end_of_rule, "the grammar", 500_000)
         self._stack = Equations(self._to_end_of_stack, "the text's nesting", 5_000_000)
         self._columns: dict[tuple[Column, Exit], Exits] = {}
-        self._cheapest: dict[tuple[Dot, Boundary], set[Symbol | Rule]] = {}
+
+    def try_spanning(self, dots: Iterable[Dot], boundary: Boundary) -> None:
+        """Call it first. Where tokens span terminals in too many ways, each terminal pays its own.
+
+        This is settled once, since a walk could not keep its budget under a bound that rose.
+        """
+        self._work_left = SPANNING_WORK
+        try:
+            for dot in dots:
+                self._dot((dot, boundary))
+        except _TooMuchWork:
+            self._can_span = False
+            self._forget()
+        finally:
+            self._work_left = math.inf
 
     def column(self, column: Column, exit: Exit) -> Exits:
         """To the end of the text, or of the rule above UNKNOWN."""
@@ -87,8 +108,14 @@ class CompletionCosts:
         for symbol, target, exits in self._edges(dot, exit, get):
             if exits and symbol in self._firm:
                 firm.append({})
+            self._work_left -= EDGE_WORK
             for after, cost in exits.items():
-                lower(firm[-1] if symbol in self._firm else best, get((target, after)), cost)
+                lower(
+                    firm[-1] if symbol in self._firm else best, rest := get((target, after)), cost
+                )
+                self._work_left -= 1 + len(rest)
+            if self._work_left < 0:
+                raise _TooMuchWork
         if firm:
             shared = set(firm[0]).intersection(*firm)
             lower(best, {after: max(way[after] for way in firm) for after in shared})
@@ -100,31 +127,16 @@ class CompletionCosts:
         self, dot: Dot, exit: Exit, get: Ahead
     ) -> Iterator[tuple[Symbol | Rule, Dot, Exits]]:
         is_in_token = not isinstance(exit, Boundary)
-        spanned = self._guide.cheapest(dot, _boundary(exit)) if self._guide else None
         for symbol, target in dot.ways_out:
-            can_span = spanned is None or symbol in spanned
-            if is_in_token and (not can_span or symbol in self._firm):
+            if is_in_token and (not self._can_span or symbol in self._firm):
                 continue
             if isinstance(symbol, Rule):
                 exits = get((symbol.start, exit))
             else:
                 exits = self._terminal(symbol, exit)
-            if not can_span:
+            if not self._can_span:
                 exits = {after: c for after, c in exits.items() if isinstance(after, Boundary)}
             yield symbol, target, exits
-
-    def cheapest(self, dot: Dot, boundary: Boundary) -> set[Symbol | Rule]:
-        """The terminals and rules with which the cheapest ways from a dot begin."""
-        found = self._cheapest.get((dot, boundary))
-        if found is None:
-            totals = {
-                symbol: min(ways.values())
-                for symbol, target, exits in self._edges(dot, boundary, self._dot)
-                if (ways := chain(exits, lambda after: self._dot((target, after))))  # noqa: B023
-            }
-            least = min(totals.values(), default=0)
-            found = self._cheapest[dot, boundary] = {s for s in totals if totals[s] <= least + 1}
-        return found
 
 
 def _boundary(exit: Exit) -> Boundary:

@@ -33,8 +33,6 @@ from constrained.vocabulary.memory import ENTRY_BYTES
 from constrained.vocabulary.specials import Thinking
 from constrained.vocabulary.vocabulary import Vocabulary
 
-# In a grammar with more edges, a budget tries tokens that span terminals only on short finishes.
-SMALL_GRAMMAR = 300
 Group = tuple[Trail, int, Iterable[Piece]]  # tokens, with the budget that they need
 _UNGUARDED, _ENDED = Parts(), Between.of((FREE,))
 _new = tuple.__new__
@@ -100,18 +98,12 @@ class LazyDfa:
 
     def _builder_for(self, measure: Measure | None) -> MaskBuilder:
         if measure not in self._builders:
-            cache, grammar = self._cache, self.grammar
-            is_guided = measure is cache.in_tokens and grammar.rules.size > SMALL_GRAMMAR
-            guide = self._builder_for(cache.in_bytes).costs if is_guided else None
-            self._builders[measure] = MaskBuilder(
-                cache,
-                self.reader.parser,
-                self._opening,
-                grammar,
-                self.parts,
-                measure,
-                guide or None,
+            builder = MaskBuilder(
+                self._cache, self.reader.parser, self._opening, self.grammar, self.parts, measure
             )
+            if builder.costs and measure is self._cache.in_tokens:
+                builder.costs.try_spanning(self.grammar.rules.dots, self.grammar.first_boundary)
+            self._builders[measure] = builder
         return self._builders[measure]
 
     def _numbers(self, name: str) -> Numbers:

@@ -92,7 +92,6 @@ class MaskBuilder:
         grammar: Grammar,
         parts: Parts,
         measure: Measure | None,
-        guide: CompletionCosts | None = None,
     ) -> None:
         self._cache, self._parser, self._opening, self._grammar = cache, parser, opening, grammar
         self._measure, self._is_tight = measure, measure is cache.in_tokens
@@ -106,7 +105,7 @@ class MaskBuilder:
         self._pieces: dict[tuple[Boundary, Suffixes, Column], tuple[Piece, ...]] = {}
         self.is_plain = grammar.rules.is_lazy and not measure and not parts.names
         self.costs = measure and CompletionCosts(
-            parser, self.terminal_cost, grammar.ignored, parts.firm, guide
+            parser, self.terminal_cost, grammar.ignored, parts.firm
         )
 
     def terminal_cost(self, name: Symbol, exit: Exit) -> Exits:

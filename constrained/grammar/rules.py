@@ -87,7 +87,7 @@ class Rule:
 class Rules:
     """All that the parser knows of a grammar. If it `is_lazy`, only `start` is there at first."""
 
-    is_lazy, inline, size = True, False, 0
+    is_lazy, inline = True, False
 
     def __init__(self, start: Dot) -> None:
         self.start, self.dots, self.terminals = start, [start], set[str]()
@@ -114,7 +114,6 @@ class CompiledRules(Rules):
         self.dots = []
         self.start = self._link(Inliner(tables, start, 10 if inline else 1).tables, start)
         self.terminals = {str(name) for dot in self.dots for name in dot.terminals}
-        self.size = sum(len(dot.terminals) + len(dot.calls) for dot in self.dots)
 
     def _deriving(self, *, through_terminals: bool) -> set[str]:
         """The rules that derive some text or, without terminals, the empty text."""
