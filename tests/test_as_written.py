@@ -284,5 +284,5 @@ def test_a_grammar_too_rich_to_count_across_terminals_still_keeps_its_budget(mon
     monkeypatch.setattr("constrained.automaton.costs.SPANNING_WORK", 20)
     grammar = Grammar('start: "(" start ")" | "(" "(" "x" ")" ")"')
     automaton, rng = Automaton(grammar, vocabulary_of([*"(x)", "((", "))"])), random.Random(0)
-    assert automaton.least_budget() == 6  # where four tokens would do
-    assert all(grammar.accepts(walk(automaton, rng, budget)) for budget in range(6, 30))
+    assert automaton.least_budget() == 5  # where four tokens would do
+    assert all(grammar.accepts(walk(automaton, rng, budget)) for budget in range(5, 30))
