@@ -4,6 +4,7 @@ import re
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from pydoc_data.topics import topics
 from string import ascii_lowercase
 
 from benchmarks.cold import requests
@@ -12,7 +13,7 @@ from benchmarks.peers import PEERS, Llguidance, Ours, bitmask
 from benchmarks.schemas import half
 
 JSON = Path(__file__).with_name("languages") / "json.lark"
-PROSE = " ".join(re.findall("[A-Za-z]+", (Path(__file__).parent.parent / "README.md").read_text()))
+PROSE = " ".join(re.findall("[A-Za-z]+", topics["objects"]))
 PALINDROME = " | ".join(f'"{c}" p "{c}" | "{c}" | "{c}" "{c}"' for c in ascii_lowercase)
 CHAIN = "".join(f'r{i}: "a" r{i + 1} | "b"\n' for i in range(500))
 PATTERNS = {
